@@ -310,3 +310,8 @@ def test_batched_and_partial_passes_go_through_a_region():
         return batched, torch.autograd.grad(last.sum(), h)
 
     same(lambda function: scenario(plainly(recurrence) if function is recurrence else function), recurrence)
+
+
+def test_a_cond_under_vmap_chooses_for_each_sample():
+    program = lambda x: torch.vmap(lambda row: torch.cond(row.sum() > 0, torch.sin, torch.cos, (row,)))(x)
+    check(program, randn((6, 3)), eager=lambda x: torch.where(x.sum(1, keepdim=True) > 0, x.sin(), x.cos()))

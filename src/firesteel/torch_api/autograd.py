@@ -56,6 +56,14 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not tensor._is_zerotensor()
 
 
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor has a value for each sample of some `vmap`."""
+    functorch = _C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor) and not functorch.is_batchedtensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return bool(functorch.is_batchedtensor(tensor))
+
+
 def gradient_bucket_bytes() -> int | None:
     """Return the size of DistributedDataParallel's gradient buckets, or None on one process."""
     distributed = torch.distributed

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from firesteel.runtime.artifact import Run
 from firesteel.support.trees import leaves
+from firesteel.torch_api.autograd import is_batched
 from firesteel.torch_api.dispatch_modes import are_tensors_fake, innermost_with
 
 Region: TypeAlias = Callable[..., tuple[Any, ...]]
@@ -62,6 +63,9 @@ def _loop_on_fakes(
 
 
 def _cond_on_fakes(predicate: Any, if_true: Run, if_false: Run, operands: Sequence[Any]) -> tuple[Tensor, ...]:
+    if isinstance(predicate, Tensor) and is_batched(predicate):
+        return reference_of(cond)(predicate, if_true, if_false, operands)
+
     def either(one: Tensor, other: Tensor) -> Tensor:
         both = one + other if one.requires_grad or other.requires_grad else one.clone()
         return both if str(one.stride()) == str(other.stride()) else both.contiguous()
@@ -101,6 +105,9 @@ def loop(
 
 @_region(_cond_on_fakes)
 def cond(predicate: Any, if_true: Run, if_false: Run, operands: Sequence[Any]) -> tuple[Tensor, ...]:
+    if isinstance(predicate, Tensor) and is_batched(predicate):  # as in eager, both branches then run
+        chosen = predicate.reshape(()).bool()
+        return tuple(one.where(chosen, other) for one, other in zip(if_true(*operands), if_false(*operands)))
     return tuple((if_true if predicate else if_false)(*operands))
 
 
