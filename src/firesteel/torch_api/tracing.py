@@ -25,6 +25,7 @@ OPERATOR_TYPES = (required("_ops.OpOverload"), required("_ops.OpOverloadPacket")
 OPERATOR_NAMESPACES = tuple(required(f"_C._{name}") for name in ("VariableFunctions", "nn", "fft", "linalg", "special"))
 
 check = required("_check")
+pack_padded, pad_packed = required("_pack_padded_sequence"), required("_pad_packed_sequence")
 
 function_mode_count = required("_C._len_torch_function_stack")
 dispatch_mode_count = required("_C._len_torch_dispatch_stack")

@@ -19,6 +19,7 @@ from firesteel.runtime.artifact import Run
 from firesteel.runtime.ops.functional import Views
 from firesteel.runtime.ops.higher_order import loop
 from firesteel.torch_api.autograd import Autocast, Modes, gradients_of
+from firesteel.torch_api.tracing import check
 
 
 def bind(function: Run, *settings: Any) -> Run:
@@ -113,7 +114,7 @@ def without_first(body: Run, _: object, *operands: Any) -> tuple[Tensor, ...]:
 
 def repeated(body: Run, width: int, reverse: bool, turns: Tensor, *operands: Any) -> tuple[Tensor, ...]:
     count = turns.item()
-    torch._check(count >= 1)
+    check(count >= 1)
     return loop(body, count, operands[:width], operands[width:], reverse)
 
 

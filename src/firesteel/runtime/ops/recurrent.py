@@ -18,7 +18,7 @@ from torch.nn import functional
 from firesteel.runtime.ops.higher_order import loop
 from firesteel.torch_api.autograd import any_autocast_enabled, in_forward_mode
 from firesteel.torch_api.symbolic import statically_known_true
-from firesteel.torch_api.tracing import check, transforms_active
+from firesteel.torch_api.tracing import check, pack_padded, pad_packed, transforms_active
 
 aten = torch.ops.aten
 State = Sequence[Tensor]  # the hidden state, and an LSTM's cell state
@@ -205,8 +205,8 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     torch.gru: functools.partial(_layers, gru_cell, 3),
     torch.rnn_tanh: functools.partial(_layers, tanh_cell, 1),
     torch.rnn_relu: functools.partial(_layers, relu_cell, 1),
-    torch._pack_padded_sequence: pack,
-    torch._pad_packed_sequence: pad,
+    pack_padded: pack,
+    pad_packed: pad,
 }
 
 

@@ -23,7 +23,7 @@ from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.helpers import next_count
 from firesteel.guards.kinds import Equals
 from firesteel.torch_api.autograd import version
-from firesteel.torch_api.tracing import private
+from firesteel.torch_api.tracing import check, pack_padded, private
 
 HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
 MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -140,9 +140,9 @@ def _normalize_and_average(
     return output
 
 
-@models(torch._pack_padded_sequence)
+@models(pack_padded)
 def pack_padded_sequence(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
-    return record(tracer, torch._pack_padded_sequence, args, kwargs)
+    return record(tracer, pack_padded, args, kwargs)
 
 
 @models("torch.nn.modules.rnn.RNNBase.check_hidden_size")
@@ -152,7 +152,7 @@ def check_hidden_size(tracer: TorchTracer, layer: Value, hx: Value, sizes: Value
     if all(type(size) is not Symbolic or tracer.graph.is_backed(size) for size in expected):
         return tracer.as_written(torch.nn.RNNBase.check_hidden_size, layer, hx, sizes, *message)
     for size, wanted in zip(tracer.unpack(tracer.attribute(hx, "shape")), expected):
-        tracer.apply(torch._check, tracer.apply(operator.eq, size, wanted))
+        tracer.apply(check, tracer.apply(operator.eq, size, wanted))
     return NONE
 
 
