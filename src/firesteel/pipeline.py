@@ -18,6 +18,7 @@ from torch import Tensor, fx
 from firesteel.capture.interpreter.exits import RetraceState
 from firesteel.capture.segments import Captured, capture
 from firesteel.capture.tensors.recording.tensor_tracer import refusal_under_transform
+from firesteel.derivations import as_weights, without_weights
 from firesteel.graph.functionalize.trace import find_mutations, functionalize
 from firesteel.graph.joint import BackwardGraph, JointGraph, differentiate, optimize, partition
 from firesteel.graph.nodes import UnsupportedError, format_graph
@@ -107,6 +108,7 @@ class GraphJob:
     options: Options
     joint: JointGraph
     weights: Mapping[int, Tensor]  # the inputs to freeze, by position
+    checksums: tuple[str, ...]  # of the weights, if the disk cache could hold their graph
     joint_passes: Mapping[str, Edit]
     late_passes: chain  # for the forward graph and each backward graph
     generator: CodeGenerator
@@ -125,9 +127,11 @@ def prepare(captured: fx.GraphModule, examples: list[Any], options: Options) -> 
         name_weights(captured, joint.inputs, trains=joint.trains)
     generator = code_generator(joint.devices, options)
     weights = weights_of(captured, examples, joint.written, trains=joint.trains) if options.freeze else {}
+    aliases, checksums = as_weights(list(weights.values()))
+    weights = dict(zip(weights, aliases))
     early = joint_passes(generator.is_lowered)
     late = late_passes(options, joint.fakes, early, {joint.inputs[at].name: weights[at] for at in weights})
-    return GraphJob(captured, examples, options, joint, weights, early, late, generator)
+    return GraphJob(captured, examples, options, joint, weights, checksums, early, late, generator)
 
 
 def build(job: GraphJob) -> BuiltGraph:
@@ -195,9 +199,9 @@ class BuiltGraph:
 
     def load(self) -> CompiledGraph:
         joint, frozen = self.job.joint, frozenset(self.job.weights)
-        storable = None if frozen else self.artifact  # weights never reach the disk
+        storable = without_weights(self.artifact) if frozen else self.artifact
         run = self.artifact.load(self.loaded_parts)
-        return CompiledGraph(run, storable, frozenset(joint.written), joint.streams, frozen)
+        return CompiledGraph(run, storable, frozenset(joint.written), joint.streams, frozen, self.job.checksums)
 
 
 Build = Callable[[GraphJob], BuiltGraph]

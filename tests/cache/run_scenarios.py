@@ -29,8 +29,8 @@ def observe(module, wrap):
     return results
 
 
-def are_alike(ours, eager):
-    return (ours.dtype, ours.stride()) == (eager.dtype, eager.stride()) and torch.allclose(ours, eager, atol=1e-6)
+def are_alike(ours, eager, atol):
+    return (ours.dtype, ours.stride()) == (eager.dtype, eager.stride()) and torch.allclose(ours, eager, atol=atol)
 
 
 def run(name):
@@ -39,7 +39,7 @@ def run(name):
         got = observe(module, lambda program: firesteel.compile(program, **getattr(module, "OPTIONS", {})))
     events, imported = firesteel.stats() - before, [each for each in HEAVY if each in sys.modules]
     pairs = zip(got, observe(module, lambda program: program), strict=True)
-    right = all(are_alike(*pair) for pair in pairs)
+    right = all(are_alike(*pair, getattr(module, "TOLERANCE", 1e-6)) for pair in pairs)
     return {"right": right, "events": events, "log": "\n".join(said), "imported": imported}
 
 

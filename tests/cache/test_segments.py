@@ -176,12 +176,26 @@ OTHERS = {
             print(end="")
             return y * len(x) ** 0.5
         """,
-    "zz_frozen": """
+    "frozen": """
         OPTIONS = {"freeze": True}
         def make():
             model = nn.Linear(4, 3).requires_grad_(False)
-            model.weight.fill_(<<0.123456|2>>)
+            model.weight.fill_(0.123456)[-1, -1] = <<1|2>>
             return model
+        """,
+    "frozen_and_folded": """
+        OPTIONS, SIZES = {"freeze": True}, [4096]
+        def make():
+            layers = nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.ConvTranspose2d(16, 8, 2), nn.Linear(15, 32)
+            layers[1].running_var.uniform_(1, 2)
+            return nn.Sequential(nn.Unflatten(0, (1, 16, 16, 16)), *layers).eval().requires_grad_(False)
+        TOLERANCE = 1e-4
+        """,
+    "frozen_and_quantized": """
+        OPTIONS, SIZES, TOLERANCE = {"quantize": "int8"}, [1024, 256], 0.05
+        def make():
+            layers = nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 256)
+            return nn.Sequential(nn.Unflatten(0, (-1, 256)), *layers).requires_grad_(False)
         """,
     "x_sizes": "SIZES = <<[4, 5]|[9, 6, 7]>>\ndef program(x): return x.sin()",
     "x_sizes_remembered": """
@@ -204,6 +218,7 @@ OTHERS = {
         def program(x): return x.sin() * 5
         """,
 }
+FROZEN = [name for name in OTHERS if name.startswith("frozen")]
 SOURCES = {name: source for name, (_, source) in PORTABLE.items()} | OTHERS
 
 
@@ -231,7 +246,7 @@ def test_every_run_is_right(runs, name):
     assert [runs[run][name]["right"] for run in ("cold", "warm", "edited")] == [True] * 3
 
 
-@pytest.mark.parametrize("name", [*PORTABLE, "weights", "x_sizes", "x_symbolic_training"])
+@pytest.mark.parametrize("name", [*PORTABLE, *FROZEN, "weights", "x_sizes", "x_symbolic_training"])
 def test_a_second_process_neither_traces_nor_imports_a_compiler(runs, name):
     warm = runs["warm"][name]
     assert "segments" not in warm["events"], warm["log"]
@@ -252,12 +267,17 @@ def test_weights_are_inputs_and_are_never_stored(runs):
     assert struct.pack("f", 0.123456) not in stored
 
 
+def test_a_graph_that_was_frozen_with_other_weights_is_a_miss(runs):
+    assert runs["edited"]["frozen"]["events"]["graphs"] == 1
+    assert "frozen with other weights" in runs["edited"]["frozen"]["log"]
+
+
 def test_sizes_that_turned_out_dynamic_are_remembered(runs):
     assert "segments" not in runs["edited"]["x_sizes"]["events"]
     assert runs["edited"]["x_sizes_remembered"]["events"]["graphs"] == 1
 
 
-@pytest.mark.parametrize("name", ["zz_frozen", "zz_pass"])
+@pytest.mark.parametrize("name", ["zz_pass"])
 def test_what_is_not_portable_still_reuses_its_kernels(runs, name):
     events = runs["warm"][name]["events"]
     assert events["graphs"] == 1

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel.report import logs
+from firesteel.runtime import prologue
 from firesteel.testing import assert_same
 
 
@@ -190,3 +191,15 @@ def test_a_given_mask_stays_finite_in_a_narrower_type(attend):
     fast(x, mask)
     mask[0], mask[1] = torch.finfo().min, -torch.inf
     assert_same(fast(x, mask), attend(x, mask), atol=0.02)
+
+
+def test_graphs_of_one_model_share_their_packed_weights():
+    layer = nn.Linear(64, 64).requires_grad_(False)
+    fast = firesteel.compile(layer, freeze=True, dynamic=False)
+    known = set(prologue._shared)
+    for rows in (40, 50, 60):
+        x = torch.randn(rows, 64)
+        torch.testing.assert_close(fast(x), layer(x))
+    assert len(prologue._shared.keys() - known) == 1
+    layer.weight.data.mul_(2)
+    torch.testing.assert_close(fast(x), layer(x))

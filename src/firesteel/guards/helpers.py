@@ -10,7 +10,7 @@ import types
 import zlib
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -166,13 +166,30 @@ def sample_of(weight: torch.Tensor) -> bytes:
     return unsafe.read_data(weight, min(own, SAMPLED_BYTES, SMALLEST_PAGE - weight.data_ptr() % SMALLEST_PAGE))
 
 
-def are_as_frozen(
-    weights: Sequence[torch.Tensor], addresses: tuple[int, ...], lengths: tuple[int, ...], checksum: int
-) -> bool:
+class Samples(NamedTuple):
+    """Where frozen weights lie in this process, and what their first bytes are."""
+
+    addresses: tuple[int, ...]
+    lengths: tuple[int, ...]
+    checksum: int
+    owners: frozenset[int] = frozenset()  # the ids of the objects that other guards pin for them
+
+    @classmethod
+    def of(cls, weights: Sequence[torch.Tensor]) -> "Samples":
+        samples = list(map(sample_of, weights))
+        return cls(tuple(map(torch.Tensor.data_ptr, weights)), tuple(map(len, samples)), zlib.crc32(b"".join(samples)))
+
+
+def are_as_frozen(weights: Sequence[torch.Tensor], known: Samples | list[torch.Tensor]) -> bool:
     """Whether the weights lie where they did, and their samples have the same checksum.
 
     Batch norms, fused optimizers and `.data` write without counting a version, but seldom spare the first bytes.
+    A segment from the disk cache has no samples yet, but a list, in which it is given its weights.
     """
+    if isinstance(known, list):
+        known[:] = weights
+        return True
+    addresses, lengths, checksum, _ = known
     # One call looks and reads, so that no other thread can free a weight in between.
     are_there = map(operator.eq, map(torch.Tensor.data_ptr, weights), addresses)
     samples = list(map(bytes, itertools.compress(_windows(addresses, lengths), are_there)))

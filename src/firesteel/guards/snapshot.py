@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.guards.helpers import PLAIN_TENSORS, are_as_frozen, read_field, same_value
+from firesteel.guards.helpers import PLAIN_TENSORS, Samples, are_as_frozen, read_field, same_value
 from firesteel.guards.table import GIVES_RESULT, MEANINGS, GuardFails, Opcode, TableRow, decode, encode
 from firesteel.torch_api import unsafe
 
@@ -180,13 +180,11 @@ class Watcher:
             return self.contents(*arguments)
         return _is_pure(function) and is_inert(arguments) and is_inert(function(*arguments))
 
-    def _frozen(
-        self, weights: Sequence[torch.Tensor], addresses: tuple[int, ...], lengths: tuple[int, ...], checksum: int
-    ) -> bool:
+    def _frozen(self, weights: Sequence[torch.Tensor], known: Samples) -> bool:
         aliases = [weight.data for weight in weights]  # these hold the memory while it is read
         are_watched = all(self.tensor(weight) and self.watch(weight, unsafe.data_words(weight)) for weight in weights)
-        may_be_read = are_watched and are_as_frozen(aliases, addresses, lengths, checksum)
-        return may_be_read and all(map(self.watch, weights, map(unsafe.words_over, addresses, lengths)))
+        may_be_read = are_watched and are_as_frozen(aliases, known)
+        return may_be_read and all(map(self.watch, weights, map(unsafe.words_over, known.addresses, known.lengths)))
 
 
 def _is_pure(function: Any) -> bool:

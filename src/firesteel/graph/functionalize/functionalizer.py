@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from firesteel.derivations import as_literal
 from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.functionalize.aliasing import Alias, AliasTracker, TracedStorage, may_overlap
 from firesteel.graph.geometry import Size, equal, is_contiguous, is_dense, same_elements, same_sizes
@@ -112,7 +113,7 @@ class Functionalizer(Observer):
         (data,) = args
         if is_fake(data):
             return data
-        return self.aliases.fresh(self.builder.constant(data, op(data)))
+        return self.aliases.fresh(self.builder.constant(as_literal(data), op(data)))
 
     def view(self, op: Operator, args: Args, kwargs: Kwargs) -> Tensor:
         if op is aten._reshape_alias.default:

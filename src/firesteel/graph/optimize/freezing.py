@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from firesteel.derivations import derive
 from firesteel.graph.builder import GraphBuilder, ancestors
 from firesteel.graph.nodes import is_view, named_arguments, op_name, storage_owner
 from firesteel.graph.optimize.rewrite import NewCall, RuleSet
@@ -36,7 +37,7 @@ def weights_of(
         log("perf_hints", lambda: "Nothing is frozen in a graph that needs gradients. Call it under torch.no_grad().")
         return {}
     marked = [at for at, node in enumerate(captured.graph.find_nodes(op="placeholder")) if meta(node).get("weight")]
-    return {at: examples[at].detach() for at in marked if at not in written and not examples[at].is_meta}
+    return {at: examples[at] for at in marked if at not in written and not examples[at].is_meta}
 
 
 def freeze(builder: GraphBuilder, weights: Mapping[str, Tensor]) -> None:
@@ -65,8 +66,9 @@ def fold_constants(builder: GraphBuilder) -> None:
             return builder.constants[str(node.target)]
         if failed.isdisjoint(node.all_input_nodes):
             with suppress(RuntimeError, IndexError, ValueError):
-                value = invoke(node, args, kwargs)
-                return with_strides(value, tensor_of(node).stride()) if is_tensor(node) and not is_view(node) else value
+                value = derive(cast(Any, node.target), *args, **kwargs)
+                has_layout = is_tensor(node) and not is_view(node)
+                return derive(with_strides, value, tensor_of(node).stride()) if has_layout else value
         failed.add(node)
         return None
 
@@ -94,11 +96,6 @@ def evaluate(builder: GraphBuilder, function: Callable[..., Any], node: Node, **
     compute = lambda each, *call: builder.constants[each.target] if each.op == "get_attr" else invoke(each, *call)
     with real_tensors(), torch.inference_mode(False), torch.no_grad():
         return function(dict(interpret(ancestors([node]), value_of, compute))[node], **settings)
-
-
-def decide(builder: GraphBuilder, function: Callable[..., Any], node: Node, **settings: Any) -> Any:
-    """Do as `evaluate`, for a result that the rest of the graph will depend on."""
-    return evaluate(builder, function, node, **settings)
 
 
 def _worth_folding(graph: fx.Graph) -> dict[Node, None]:

@@ -16,7 +16,7 @@ from firesteel.errors import OptionError
 from firesteel.graph.builder import GraphBuilder, ancestors
 from firesteel.graph.geometry import same_sizes
 from firesteel.graph.nodes import is_pointwise, is_view, op_name, storage_owner
-from firesteel.graph.optimize.freezing import decide, evaluate, fold_constants
+from firesteel.graph.optimize.freezing import evaluate, fold_constants
 from firesteel.graph.optimize.layers import Convolution, Layer, Linear, Lookup, find_layers, label_of, names_of
 from firesteel.graph.optimize.quantized_layers import Rewriter, matrix_sizes, takes_patches, weight_key
 from firesteel.options import Options
@@ -75,7 +75,7 @@ def _assess(builder: GraphBuilder, layer: Layer, least: int) -> tuple[int | None
     groups = layer.settings["groups"] if isinstance(layer, Convolution) and not takes_patches(layer) else None
     with builder.before(layer.node):
         weight = Rewriter(builder).weight_of(layer)
-    bits = decide(builder, rounding.bits_needed, weight, least=least, groups=groups)
+    bits = evaluate(builder, rounding.bits_needed, weight, least=least, groups=groups)
     is_heard = bits and events.wants_layers()
     error = evaluate(builder, rounding.rounding_error, weight, bits=bits, groups=groups) if is_heard else None
     for node in reversed(builder.added):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from firesteel.derivations import derive_traced
 from firesteel.loops.ir.axes import Indices, address, affine, axes_of, dense, rewrite, varying, with_innermost
 from firesteel.loops.ir.index import Index, Symbol, at_most, memoized, stride_along
 from firesteel.loops.lower.stages import ContractionStage, Lazy, Read, StridedView, indices_in
@@ -108,6 +109,10 @@ def rearranged(constant: torch.Tensor, view: Lazy, strides: Indices) -> torch.Te
         return None
     backwards = [axis for axis, step in enumerate(steps) if step < 0]
     lowest = constant.storage_offset() + offset + sum(steps[axis] * (sizes[axis] - 1) for axis in backwards)
-    with torch.no_grad():
+
+    def copy() -> torch.Tensor:
         values = constant.as_strided(sizes, [abs(step) for step in steps], lowest).flip(backwards)
         return constant.new_empty_strided(sizes, wanted).copy_(values)
+
+    with torch.no_grad():
+        return derive_traced(copy)

@@ -21,8 +21,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+import torch
+
 from firesteel import cache
 from firesteel.cache.store import settings
+from firesteel.guards.helpers import Samples
 from firesteel.guards.table import GuardTable
 from firesteel.options import Options
 from firesteel.report.counters import count
@@ -31,10 +34,13 @@ from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.autograd.node import UseEagerBackward
 from firesteel.runtime.cache.references import Path, Reference, digest, fingerprint, follow
 from firesteel.runtime.history import History
+from firesteel.runtime.prologue import checksum_of, is_readable
 from firesteel.runtime.segment import PASSED, Exit, Place, Segment
 from firesteel.support.interrupts import synchronous
 
 MOST_SUSPECTS = 4  # that the log names, of the values that one secret covers
+# In place of fingerprints. Any tensor may be a frozen weight, since the graph is filed under the weights' checksums.
+WEIGHT, SAMPLES = "weight", "samples"
 
 
 class StoredReference(NamedTuple):
@@ -162,7 +168,7 @@ class SegmentCache:
                 self._log_miss(stale)
                 if closest is None and entry.is_recompile and not binder.waiting:  # it saw the same code
                     closest = entry
-            elif self._load_graph_and_table(binder.segment, entry, variant, key):
+            elif self._load_graph_and_table(binder, entry, variant, key):
                 count("cache_hits")
                 log("cache", lambda: f"hit: {self.label}")
                 hit, closest = binder.segment, entry
@@ -190,12 +196,19 @@ class SegmentCache:
                 return entry, key
         return lambda: _why_still_sealed(binder, learner, stale)
 
-    def _load_graph_and_table(self, segment: Segment, entry: StoredSegment, variant: str, key: str) -> bool:
-        artifact = cache.get("graph", key, label=self.label) if entry.has_graph else None
+    def _load_graph_and_table(self, binder: _Binder, entry: StoredSegment, variant: str, key: str) -> bool:
+        segment, weights = binder.segment, binder.take_weights()
+        if not all(map(is_readable, weights)):
+            return False
+        checksums = tuple(map(checksum_of, weights))
+        artifact = cache.get("graph", _graph_key(key, checksums), label=self.label) if entry.has_graph else None
         if entry.has_graph and artifact is None:
+            if weights:
+                self._log_miss(lambda: "it was frozen with other weights")
             return False
         try:
             if artifact is not None:
+                artifact = artifact.with_weights(weights, checksums) if weights else artifact
                 overrides = dict.fromkeys(entry.unverified, partial(self._recall, weakref.ref(segment), variant))
                 segment.use(CompiledGraph(artifact.load(overrides), artifact))
             if entry.table:
@@ -236,7 +249,8 @@ class SegmentCache:
         entry = StoredSegment(program, segment.exit, segment.table, bool(segment.graph), history.dumps(), is_recompile)
         sealed = Sealed(opening, opener.literals) if opener and opening else None
         key = digest(variant, opener.secret) if opener else variant
-        prepared = CacheEntry(self, variant, key, entry, sealed, segment.graph.artifact if segment.graph else None)
+        artifact, checksums = (segment.graph.artifact, segment.graph.checksums) if segment.graph else (None, ())
+        prepared = CacheEntry(self, variant, key, _graph_key(key, checksums), entry, sealed, artifact)
         segment.on_withdraw = prepared.discard
         return prepared
 
@@ -247,7 +261,8 @@ class CacheEntry:
 
     site: SegmentCache
     variant: str
-    key: str  # of its graph, and of `entry` if that is sealed
+    key: str  # of `entry`, if that is sealed
+    graph_key: str
     entry: StoredSegment
     sealed: Sealed | None
     artifact: Artifact | None
@@ -260,7 +275,7 @@ class CacheEntry:
         if self.is_discarded or (self.entry.has_graph and self.artifact is None):
             return self.discard()
         if self.artifact and not self.has_stored_graph:
-            self.has_stored_graph = cache.put("graph", self.key, self.artifact, label=label)
+            self.has_stored_graph = cache.put("graph", self.graph_key, self.artifact, label=label)
             if not self.has_stored_graph:
                 return
         entry = self.entry._replace(unverified=() if self.variant in _recalled else unverified)  # one recall at most
@@ -272,6 +287,10 @@ class CacheEntry:
             self.is_discarded = True
             log("cache", lambda: f"not stored: {self.site.label}, since its graph holds weights or failed its check")
             cache.discard("segment", self.site.key, self.variant)
+
+
+def _graph_key(key: str, checksums: tuple[str, ...]) -> str:
+    return digest(key, checksums) if checksums else key
 
 
 def _home_of(target: Any) -> tuple[Any, ...]:
@@ -297,13 +316,16 @@ def _why_still_sealed(binder: _Binder, learner: Learner, stale: Reason | None) -
     return "a private value that it was compiled for has changed: " + "one of " * (len(suspects) > 1) + listed
 
 
-def _stored_code(segment: Segment, references: Iterable[Reference]) -> StoredCode:
+def _stored_code(segment: Segment, references: list[Reference]) -> StoredCode:
     """Raise UnportableError if another process could not find one of the references that the segment uses."""
     used = set(_names_in(segment.code))
+    weights = {each for reference in references if type(reference.obj) is Samples for each in reference.obj.owners}
     described = []
     for label, name, obj, path, weak in references:
-        if name in used:
-            mark = fingerprint(obj)
+        if name in used and type(obj) is Samples:
+            described.append(StoredReference(label, name, None, SAMPLES, weak=False))
+        elif name in used:
+            mark = WEIGHT if id(obj) in weights else fingerprint(obj)
             if mark is None or (path is None and name not in segment.guards.bindable):
                 raise cache.UnportableError(f"another process could not find its {type(obj).__name__} `{label}`")
             described.append(StoredReference(label, name, path, mark, weak))
@@ -326,8 +348,10 @@ class _Binder:
     """Runs the guards of a stored segment or opener alone, and binds its references on the way."""
 
     def __init__(self, program: StoredCode, exit: Exit | None) -> None:
-        self.waiting = {each.name: each for each in program.references}
-        bindings = dict.fromkeys(self.waiting, _unbound)
+        self.waiting = {each.name: each for each in program.references if each.fingerprint != SAMPLES}
+        self._samples = [each.name for each in program.references if each.fingerprint == SAMPLES]
+        self._weights: list[torch.Tensor] = []
+        bindings = dict.fromkeys(self.waiting, _unbound) | dict.fromkeys(self._samples, self._weights)
         self.segment = Segment(marshal.loads(program.code), bindings, exit, program.guards)
         self.line = PASSED
         self.taken: set[int] = set()
@@ -341,6 +365,11 @@ class _Binder:
         self.line = line = self.segment.bind(inputs, self.binds)
         return None if line == PASSED else lambda: self._explain(line, inputs)
 
+    def take_weights(self) -> list[torch.Tensor]:
+        """Return the frozen weights that the guards have met, and have them guarded from now on as they are now."""
+        self.segment.namespace.update({name: Samples.of(self._weights) for name in self._samples})
+        return self._weights
+
     def _explain(self, line: int, inputs: tuple[Any, ...]) -> str:
         guards = self.segment.guards
         if self.refused is None:
@@ -352,7 +381,8 @@ class _Binder:
         """Bind `name` if `obj` has its fingerprint. No two share an object, since the trace may have compared them."""
         if (wanted := self.waiting.get(name)) is None:
             return False
-        if fingerprint(obj) != wanted.fingerprint or (id(obj) in self.taken and type(obj) is not types.CodeType):
+        found = WEIGHT if issubclass(type(obj), torch.Tensor) else fingerprint(obj)
+        if found != wanted.fingerprint or (id(obj) in self.taken and type(obj) is not types.CodeType):
             self.refused = wanted
             return False
         del self.waiting[name]

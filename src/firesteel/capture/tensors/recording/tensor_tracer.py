@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from firesteel.capture.tensors.recording.dynamism import is_weight
 from firesteel.capture.tensors.recording.graph_inputs import INT64, GraphInput, GraphInputs
 from firesteel.capture.tensors.recording.op_recorder import OpRecorder
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, build_graph, live_ops
-from firesteel.guards.helpers import are_as_frozen, are_disjoint, flushes_denormals, sample_of
+from firesteel.guards.helpers import Samples, are_as_frozen, are_disjoint, flushes_denormals
 from firesteel.guards.kinds import Between, Equals, Guard, MarkedAs, TensorMatch, Truth, metadata_guards
 from firesteel.guards.sources import BinarySource, Source, literal, tuple_source
 from firesteel.marks import marked_bounds
@@ -247,11 +246,10 @@ def _guard_frozen(inputs: GraphInputs, ops: Sequence[RecordedOp]) -> None:
     for op, given in zip(ops, weights):
         inputs.env.constant(given.origin)
         inputs.env.guard(Equals(given.source.attribute("_version"), literal(given.real._version)), cause=op.stack)
-    addresses = tuple(given.real.data_ptr() for given in weights)
-    samples = [sample_of(given.real) for given in weights]
-    known = map(literal, (addresses, tuple(map(len, samples)), zlib.crc32(b"".join(samples))))
+    owners = frozenset(id(given.origin.obj) for given in weights)
+    known = inputs.env.refer_to(Samples.of([given.real for given in weights])._replace(owners=owners))
     listed = tuple_source(given.source for given in weights)
-    inputs.env.guard(Truth(inputs.env.refer_to(are_as_frozen).call(listed, *known)), cause=ops[0].stack)
+    inputs.env.guard(Truth(inputs.env.refer_to(are_as_frozen).call(listed, known)), cause=ops[0].stack)
 
 
 # Side effects in a traced call that eager would run twice, or perhaps not at all

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
+from firesteel.derivations import derive_traced
 from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir.contraction import QuantizedMatmul, QuantizedOperands
 from firesteel.loops.ir.index import symbols_of
 from firesteel.loops.ir.rewrite import map_steps
-from firesteel.platform import address_of, current_platform
-from firesteel.platform.interface import HUGE_PAGE
+from firesteel.runtime.prologue import HugePages
 from firesteel.targets.cpu.gemm import skinny
 from firesteel.targets.cpu.gemm.algorithms import PlannedGemm, algorithms_for
 from firesteel.targets.cpu.gemm.packing import PackedLayout
-from firesteel.targets.cpu.gemm.primitives import round_up, static
-from firesteel.targets.cpu.kernel import CACHE_LINE
-
-WORTH_A_REGION = 256 << 10  # bytes
-REGION = 64 << 20  # bytes; the part that is never written costs nothing
+from firesteel.targets.cpu.gemm.primitives import static
 
 
 def rewrite_gemms(
@@ -41,7 +37,7 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
     if not program.constants:
         return program
     constants = dict(program.constants)
-    pages = _HugePages()
+    pages = HugePages()
     packed: dict[tuple[object, ...], tuple[ir.View, PackedLayout]] = {}
 
     def tensor_of(view: ir.View) -> torch.Tensor:
@@ -49,19 +45,24 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
         sizes, strides = ([static(index) for index in each] for each in (view.sizes, view.strides))
         return base.as_strided(sizes, strides, base.storage_offset() + static(view.offset))
 
-    def stored(source: ir.View, matrices: torch.Tensor) -> ir.View:
+    def joined(views: Sequence[ir.View]) -> torch.Tensor:
+        """The column-major weights of sibling GEMMs go end to end, as their axes describe them."""
+        return torch.cat([tensor_of(each).T for each in views]).T if views[1:] else tensor_of(views[0])
+
+    def stored(source: ir.View, pack: Callable[[], tuple[torch.Tensor, PackedLayout]]) -> tuple[ir.View, PackedLayout]:
         """Add a constant with a row for each packed matrix."""
+        matrices, layout = derive_traced(pack, pages)
         name = f"{source.buffer.name}_panels{len(constants)}"
-        constants[name] = pages.copy_of(matrices).view(len(matrices), -1)
-        count, size = constants[name].shape
+        constants[name] = matrices
+        count, size = len(matrices), matrices.numel() // len(matrices)
         buffer = replace(source.buffer, name=name, dtype=matrices.dtype, sizes=(count, size), strides=(size, 1))
-        return ir.View(buffer, (count, size), (size, 1))
+        return ir.View(buffer, (count, size), (size, 1)), layout
 
     def scale_panels(view: ir.View, nr: int) -> ir.View:
         if (key := (view, nr)) not in packed:
             layout = PackedLayout(view.buffer.dtype, 1, nr)
-            matrices = tensor_of(view).reshape(-1, 1, *map(static, view.sizes[-2:]))
-            packed[key] = stored(view, layout.pack_tensor(matrices)), layout
+            sizes = -1, 1, *map(static, view.sizes[-2:])
+            packed[key] = stored(view, lambda: (layout.pack_tensor(tensor_of(view).reshape(sizes)), layout))
         return packed[key][0]
 
     def prepacked(step: ir.Contract, gemm: PlannedGemm) -> ir.Contract:
@@ -73,10 +74,7 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
         if (prepack := algorithms_for(plan)[-1].prepack) is None:
             return step
         if (key := (*rights, plan)) not in packed:
-            weights = list(map(tensor_of, rights))
-            # The column-major weights of sibling GEMMs go end to end, as their axes describe them.
-            matrices, layout = prepack(plan, torch.cat([each.T for each in weights]).T if weights[1:] else weights[0])
-            packed[key] = stored(rights[0], matrices), layout
+            packed[key] = stored(rights[0], lambda: prepack(plan, joined(rights)))
         whole, layout = packed[key]
         count, size = whole.sizes
         bounds = 0, *plan.axes.siblings, count
@@ -98,19 +96,3 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
 def _is_constant(view: ir.View) -> bool:
     is_static = not any(map(symbols_of, (view.offset, *view.sizes, *view.strides)))
     return view.buffer.storage is ir.Storage.CONSTANT and is_static and 0 not in view.strides
-
-
-class _HugePages:
-    """Memory for packed operands. Each call reads them from end to end, and each small page would be a TLB miss."""
-
-    _free = memoryview(b"")
-
-    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        size = round_up(tensor.numel() * tensor.element_size(), CACHE_LINE)
-        if size > len(self._free):
-            if size < WORTH_A_REGION:
-                return tensor.contiguous()
-            memory = current_platform().map_memory(max(size, REGION) + HUGE_PAGE, huge_pages=True)
-            self._free = memoryview(memory)[-address_of(memory) % HUGE_PAGE :]
-        piece, self._free = self._free[:size], self._free[size:]
-        return torch.frombuffer(piece, dtype=tensor.dtype, count=tensor.numel()).view(tensor.shape).copy_(tensor)
