@@ -15,7 +15,7 @@ from torch.fx import Node
 from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import equal, is_contiguous, same_sizes
 from firesteel.graph.nodes import storage_owner
-from firesteel.graph.optimize.freezing import decide, fold_constants
+from firesteel.graph.optimize.freezing import evaluate, fold_constants
 from firesteel.graph.optimize.rewrite import NewCall, RuleSet, build, replace
 from firesteel.graph.optimize.simplify import eliminate_dead_code
 from firesteel.runtime.ops.quantized import dequantize, fewest_bits, is_all_zero, quantized_mm
@@ -166,9 +166,9 @@ def specialize_frozen_products(builder: GraphBuilder) -> None:
     for node in frozen:
         x, x_scales, codes, scales = args_of(node)
         zeros: Any = node.kwargs.get("zeros")
-        if zeros and decide(builder, is_all_zero, zeros):
+        if zeros and evaluate(builder, is_all_zero, zeros):
             zeros = None
-        bits = decide(builder, fewest_bits, codes)
+        bits = evaluate(builder, fewest_bits, codes)
         product = NewCall(quantized_mm, x, x_scales, codes, scales, bits=bits, zeros=zeros)
         if x_zeros := node.kwargs.get("x_zeros"):
             product = NewCall(_less_zero_points, product, x_scales, x_zeros, codes, scales, zeros)
