@@ -91,13 +91,13 @@ TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torc
 ORDERLESS_KINDS = "nan", "zeros", "mask"
 # ATen's kernels disagree on whether padding meets a NaN weight, and on a NaN query that has few keys.
 UNSETTLED_AT_NAN = "F.conv1d", "F.scaled_dot_product_attention"
-LARGEST_VALUE, MOST_ELEMENTS = 100, 400_000
+LARGEST_VALUE, MOST_ELEMENTS, LONGEST_LOOP = 100, 400_000, 20
 
 
 def scanned(step, xs, dim):
     h, states = xs.select(dim, 0).sin(), []
     for x in xs.unbind(dim):
-        h = (step(h, x) / 8).tanh() + x / 2
+        h = (step(h, x) / 8).tanh().expand_as(h) + x / 2
         states.append(h)
     return torch.stack(states)
 
@@ -105,7 +105,7 @@ def scanned(step, xs, dim):
 def folded(step, xs, dim):
     h = xs.select(dim, 0).sin()
     for t in reversed(range(xs.shape[dim])):
-        h = (step(h, xs.select(dim, t)) / 8).tanh() + h / 2
+        h = (step(h, xs.select(dim, t)) / 8).tanh().expand_as(h) + h / 2
     return h
 
 
@@ -205,10 +205,12 @@ class Program:
     def try_line(self, family):
         choice, names = self.random.choice, list(self.values)
         mark, text = choice(LINES[family])
+        a, b, c = choice(names[-2:] + self.unread + names), choice(names), choice(names)
         if family == "loops":
+            if max(self.values[a].shape, default=0) > LONGEST_LOOP:
+                return False
             operands = dict(a="h", b=choice(["x", "x", "{b}"]), c=choice("hx"), d=-1, e=choice([0, -1]), k="{k}")
             text = text.replace("{step}", f"lambda h, x: {choice(STEPS).format(**operands)}")
-        a, b, c = choice(names[-2:] + self.unread + names), choice(names), choice(names)
         axes = range(-self.values[a].dim(), 0) or [0]
         fields = dict(a=a, b=b, c=c, d=choice(axes), e=choice(axes), k=choice([1, 2, 3]), t=choice(DTYPES))
         operands = [fields[name] for name in "abc" if f"{{{name}}}" in text]
