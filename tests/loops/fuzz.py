@@ -31,7 +31,7 @@ SECONDS = 600
 def run(seed):
     choose = random.Random(-seed)
     families = choose.choice([FAMILIES, [*FAMILIES[:3], *choose.choices(FAMILIES, k=3)], [*FAMILIES, "loops"]])
-    symbolic, gradients = choose.random() < 0.15, choose.random() < 0.15
+    symbolic, gradients = choose.random() < 0.15, choose.choices([0, 1, 2], [80, 13, 7])[0]
     program = Program(seed, families, symbolic, gradients, longest=10 if symbolic else 24, special_calls=len(KINDS))
     try:
         firesteel.reset()

@@ -164,7 +164,8 @@ def overlaps_itself(x):
 
 
 class Program:
-    def __init__(self, seed, families=FAMILIES, symbolic=False, gradients=False, longest=12, special_calls=2):
+    def __init__(self, seed, families=FAMILIES, symbolic=False, gradients=0, longest=12, special_calls=2):
+        """`gradients` is the order of the derivatives that are compared."""
         self.special_calls = special_calls  # at most
         self.random, self.seed, self.symbolic, self.gradients = random.Random(seed), seed, symbolic, gradients
         choice = self.random.choice
@@ -200,7 +201,7 @@ class Program:
     def arguments(self, sizes, call, kind=None):
         generator = torch.Generator().manual_seed(self.seed + call)
         tensors, memories = zip(*[each.make(sizes, generator, kind) for each in self.inputs])
-        return [x.requires_grad_(self.gradients and x.is_floating_point()) for x in tensors], memories
+        return [x.requires_grad_(self.gradients > 0 and x.is_floating_point()) for x in tensors], memories
 
     def try_line(self, family):
         choice, names = self.random.choice, list(self.values)
@@ -253,7 +254,7 @@ class Program:
         arguments, memories = self.arguments(*call)
         try:
             results = function(*arguments)
-            slopes = gradients_of(results, arguments) if self.gradients else []
+            slopes = gradients_of(results, arguments, self.gradients) if self.gradients else []
         except (RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
             if isinstance(error, firesteel.FiresteelError):
                 raise
@@ -293,8 +294,9 @@ def moderate(x):
     return not x.is_floating_point() or bool((x.abs() <= LARGEST_VALUE).all())
 
 
-def gradients_of(results, arguments):
+def gradients_of(results, arguments, order=1):
     outputs, inputs = ([x for x in each if x.requires_grad] for each in (results, arguments))
     slopes = [(torch.arange(x.numel()) % 5 - 2).view(x.shape).to(x.dtype) for x in outputs]
-    found = torch.autograd.grad(outputs, inputs, slopes, allow_unused=True) if outputs else []
-    return [each for each in found if each is not None]
+    found = torch.autograd.grad(outputs, inputs, slopes, create_graph=order > 1, allow_unused=True) if outputs else []
+    found = [each for each in found if each is not None]
+    return found + gradients_of([*found, *outputs[:1]], arguments, order - 1) if order > 1 else found

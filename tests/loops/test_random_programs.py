@@ -40,6 +40,12 @@ def test_gradients(seed, evaluated):
     check(Program(seed, FAMILIES, gradients=True, longest=8), evaluated)
 
 
+@settings(max_examples=4)
+@given(seeds)
+def test_second_derivatives(seed):
+    check(Program(seed, FAMILIES, gradients=2, longest=5, special_calls=1), evaluated=False)
+
+
 @settings(max_examples=10)
 @given(seeds, st.booleans())
 def test_symbolic_sizes(seed, evaluated):

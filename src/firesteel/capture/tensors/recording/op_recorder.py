@@ -55,7 +55,8 @@ class OpRecorder:
         self.postconditions: list[Callable[[], None]] = []
         self.watched: set[AliasSet] = set()  # the memory whose later use a precondition looks at
         options = tracer.retrace.options
-        if interceptor() == TRANSFORM and options.backend in (None, "firesteel") and not options.freeze:
+        has_own_weights = options.freeze or options.quantize
+        if interceptor() == TRANSFORM and options.backend in (None, "firesteel") and not has_own_weights:
             self.modes.initial(interceptor)
             self.modes.follows_transforms = self.has_transforms = True
             self.transform_levels = 1
