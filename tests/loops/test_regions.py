@@ -1,7 +1,9 @@
 """Calls, loops and branches, from ATen graphs down to the executor."""
 
+import contextlib
 import random
 import signal
+from unittest import mock
 
 import loop_harness
 import pytest
@@ -14,6 +16,7 @@ from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir.index import specialize, trip_count
 from firesteel.loops.ir.printer import format_fusion, format_program
+from firesteel.runtime.cpu import binding
 from firesteel.runtime.cpu.timing import time_kernels
 from firesteel.runtime.ops.host_support import KernelError
 
@@ -26,6 +29,16 @@ def steps_of(compiled, kind):
 
 def is_one_native_call(compiled):
     return len(compiled.artifact.native.runs) == 1 and not steps_of(compiled, ir.Call)
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def rnn(n, xs, h, weight, reverse=False):
@@ -110,6 +123,25 @@ def test_a_pointwise_recurrence_runs_inside_its_kernel(width):
     assert max(each.calls for each in times) <= 3 and is_one_native_call(compiled)
 
 
+@pytest.mark.parametrize("mixes_rows", [False, True])
+def test_threads_keep_their_rows_only_if_those_are_independent(mixes_rows):
+    def turn(t, h, xs, up, down):
+        wide = aten._softmax.default(h @ up, 1, False)
+        h = aten._softmax.default(tanh(wide @ down) @ up, 1, False) @ down + xs[t]
+        return aten.flip.default(h, [0 if mixes_rows else 1]), wide
+
+    def inputs(n):
+        return n, torch.randn(n, 24, 40), torch.randn(24, 40), torch.randn(40, 96) / 4, torch.randn(96, 40)
+
+    compiled = Compiled(lambda n, xs, h, *weights: loop(turn, n, [h], [xs, *weights]), *inputs(5))
+    with threads(3):
+        compiled.check(*inputs(5))
+    for count in (1, 2, 4):
+        with threads(count), time_kernels() as times:
+            compiled.check(*inputs(9), evaluated=False)
+        assert any("in 3 parts" in each.code for each in times) != mixes_rows
+
+
 def test_weights_are_packed_once_ahead_of_a_loop():
     def power(n, x, weight):
         return loop(lambda t, x, weight: [tanh(x @ aten.t.default(weight))], n, [x], [weight])
@@ -164,13 +196,10 @@ def test_a_team_agrees_on_each_predicate():
         return while_loop(lambda x, k, weight: [k < 20], turn, [x, k], [weight])
 
     inputs = torch.randn(64, 96), torch.randn(96, 96) / 20
-    compiled, threads = Compiled(iterate, *inputs, torch.tensor(0)), torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
+    compiled = Compiled(iterate, *inputs, torch.tensor(0))
+    with threads(3):
         for start in (0, 19, 20):
             compiled.check(*inputs, torch.tensor(start), evaluated=False)
-    finally:
-        torch.set_num_threads(threads)
     assert is_one_native_call(compiled) and "get_num_threads" in compiled.artifact.source
 
 
@@ -256,15 +285,18 @@ def test_a_signal_interrupts_an_endless_loop(counted):
         signal.signal(signal.SIGVTALRM, handler)
 
 
-def test_a_loop_goes_on_after_a_pause_and_is_timed():
+@pytest.mark.parametrize("n, size", [(3_000_001, 100), (3_001, 100_000)])
+def test_a_loop_goes_on_after_a_pause_and_is_timed(n, size):
     def count(n, x):
         return loop(lambda t, x: [aten.flip.default(x, [0]) + t], n, [x])
 
-    n, compiled = 1_000_001, Compiled(count, 3, torch.arange(2))
-    assert compiled.run(n, torch.arange(2))[0].tolist() == [n * (n - 1) // 2 + each for each in (1, 0)]
+    x = torch.arange(size)
+    compiled = Compiled(count, 3, x)
+    with mock.patch.object(binding, "_pause") as pause, threads(1):
+        assert torch.equal(compiled.run(n, x)[0], x.flip(0) + n * (n - 1) // 2) and pause.called
     with time_kernels() as times:
-        compiled.run(7, torch.arange(2))
-    assert sorted(each.calls for each in times) == [1, 1, 7] and all(0 < each.seconds < 1e3 for each in times)
+        compiled.run(7, x)
+    assert max(each.bytes for each in times) == 7 * 2 * x.nbytes and all(0 < each.seconds < 1e3 for each in times)
 
 
 def test_a_failure_in_a_loop_undoes_an_earlier_write():
@@ -315,7 +347,7 @@ def random_value(rng, t, values, table, depth):
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 150))])
 def test_random_loops(seed):
     rng = random.Random(seed)
-    side, width, depth = rng.choice([3, 8, 19, 70]), rng.randint(1, 3), rng.choice([0, 0, 2])
+    side, width, depth = rng.choice([3, 8, 19, 72]), rng.randint(1, 3), rng.choice([0, 0, 2])
 
     def turn(t, *operands):
         *values, table = operands

@@ -419,13 +419,15 @@ class Commit:
 class Loop:
     """Runs `body` for each `index` in `range(count)`. The index is one of the program's scalars meanwhile.
 
-    Values are carried and stacked in buffers, at offsets that depend on the index.
+    Values are carried and stacked in buffers, at offsets that depend on the index. With a `part`, which only a target
+    gives it, the whole loop runs once for each value of that, in any order or all at once.
     """
 
     index: Symbol
     count: Index  # never negative
     body: tuple[ProgramStep, ...]
     stacks: tuple[Stack, ...] = ()
+    part: Symbol | None = None  # its extent is their number, and its name is a scalar's meanwhile
 
 
 @record(slots=True)

@@ -1,15 +1,29 @@
-"""Rebuilds steps: with other blocks, or over other buffers."""
+"""Rebuilds steps with other blocks or over other buffers, and statements with other indices."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from firesteel.loops import ir
+from firesteel.loops.ir.index import Index, Symbol, substitute
 from firesteel.support.trees import map_leaves
 
 Steps = Sequence[ir.ProgramStep]
+
+
+def substituted(statement: ir.Statement, values: Mapping[Symbol, Index]) -> ir.Statement:
+    """Substitute in the indices that a statement evaluates. Extents stay as they are."""
+    match statement:
+        case ir.Load() | ir.Store() | ir.IndexValue():
+            return replace(statement, index=substitute(statement.index, values))
+        case ir.InRange(result, index, low, high):
+            low, high = (bound and substitute(bound, values) for bound in (low, high))
+            return ir.InRange(result, substitute(index, values), low, high)
+        case ir.SerialLoop(loops, body):
+            return ir.SerialLoop(loops, tuple(substituted(each, values) for each in body))
+    return statement
 
 
 def with_blocks(step: ir.ProgramStep, rewrite: Callable[[Steps], Iterable[ir.ProgramStep]]) -> ir.ProgramStep:

@@ -34,10 +34,9 @@ from firesteel.targets.cpu.executor.launch_table import LaunchTable, Slot, Table
 from firesteel.targets.cpu.gemm.autotune import tune
 from firesteel.targets.cpu.gemm.loop_packing import pack_ahead_of_loops
 from firesteel.targets.cpu.gemm.prepack import pack_constants
-from firesteel.targets.cpu.kernel_set import EmittedKernel, KernelSet, pointers_of
-from firesteel.targets.cpu.recurrences import interchange_loops
-from firesteel.targets.cpu.vectorize import cost_model
-from firesteel.targets.host import HostStatement, NativeStep, build_host_program, in_program_names
+from firesteel.targets.cpu.kernel_set import EmittedKernel, KernelSet, is_kernel, pointers_of, strips_of
+from firesteel.targets.cpu.row_parts import schedule_loops
+from firesteel.targets.host import HostStatement, NativeStep, build_host_program
 from firesteel.targets.host.to_python import comment, to_python
 from firesteel.torch_api.native import DTYPE_CODES
 from firesteel.torch_api.operators import Operator, written_parameters
@@ -49,11 +48,12 @@ EXPOSED = (ir.Storage.INPUT, ir.Storage.RESULT)  # tensors that the host did not
 
 def compile_program(program: ir.Program, options: Options, target: machine.Machine | None = None) -> Artifact:
     target = target or machine.current()
+    has_regions = any(isinstance(step, ir.Region) for step in program.steps)
+    program = schedule_loops(program, target) if has_regions else program
     if options.mode.startswith("max-autotune"):
         program = tune(program, target, lambda each: compile_program(each, replace(options, mode="default"), target))
     program = pack_constants(program, target)
-    if any(isinstance(step, ir.Region) for step in program.steps):
-        program = interchange_loops(pack_ahead_of_loops(program, target))
+    program = pack_ahead_of_loops(program, target) if has_regions else program
     kernels = KernelSet(target, options)
     with timed("codegen"):
         launches = CpuLaunches(program, kernels)
@@ -154,7 +154,7 @@ class CpuLaunches:
         Give the entry's name, its bytes of SCRATCH, and how many steps of the table each of these has become.
         """
         nested = analysis.walk(step for step, _ in steps)
-        emitted = {id(step): self._kernels.emit(step) for step in nested if isinstance(step, ir.Launch | ir.Contract)}
+        emitted = {id(step): self._kernels.emit(step) for step in nested if is_kernel(step)}
         builder = _TableBuilder(self._program, emitted, self._uninterruptible)
         lengths = [builder.add(step, undoes) for step, undoes in steps]
         work = builder.assembler.work
@@ -200,10 +200,14 @@ class _TableBuilder:
         match step:
             case ir.Launch() | ir.Contract():
                 self._add_kernel(step, undoes)
+            case ir.Loop(part=ix.Symbol()):
+                kernel = self._emitted[id(step)]
+                strip = functools.partial(self._add_kernel, step, 0)
+                assembler.loop(*strips_of(step, kernel.turns), strip, kernel.serial_work)
             case ir.Loop(index, count):
-                assembler.loop(index, count, blocks[0], _serial_work(step))
+                assembler.loop(index, count, blocks[0], self._serial_work(step))
             case ir.WhileLoop(predicate=predicate):
-                assembler.while_loop(blocks[0], [(predicate, 1)], blocks[1], _serial_work(step))
+                assembler.while_loop(blocks[0], [(predicate, 1)], blocks[1], self._serial_work(step))
             case ir.Branch(ir.Scalar(name)):
                 assembler.branch([(ir.Scalar(name, int), 1)], *blocks)
             case ir.Branch(predicate):
@@ -212,11 +216,15 @@ class _TableBuilder:
                 assembler.add(TableStep(abi.Instruction.CHECK))
         return len(assembler.steps) - start
 
+    def _serial_work(self, loop: ir.Loop | ir.WhileLoop) -> ix.Index:
+        launches = (step for block in analysis.blocks(loop) for step in block if isinstance(step, ir.Launch))
+        return sum((self._emitted[id(step)].serial_work for step in launches), 0)
+
     def _add_block(self, steps: Sequence[ir.ProgramStep]) -> None:
         for step in steps:
             self.add(step)
 
-    def _add_kernel(self, step: ir.Launch | ir.Contract, undoes: int) -> None:
+    def _add_kernel(self, step: ir.Launch | ir.Contract | ir.Loop, undoes: int) -> None:
         kernel, pointers = self._emitted[id(step)], pointers_of(step)
         words = [self.assembler.word(kernel.work), self.shared_start if kernel.shared_bytes != 0 else []]
         words += [self.private_start, self.private_stride] if kernel.private_bytes != 0 else [[], []]
@@ -235,12 +243,6 @@ class _TableBuilder:
             return [(buffer, 1), *word(offset)]
         # A buffer with no place in the arena is in the kernel's own scratch.
         return [(MEMORY, 1), *word(offset + self._program.offsets.get(buffer.name, 0))]
-
-
-def _serial_work(loop: ir.Loop | ir.WhileLoop) -> ix.Index:
-    """The work in one iteration of the kernels that have no parallel loop. They declare none, to get one thread."""
-    launches = (step for block in analysis.blocks(loop) for step in block if isinstance(step, ir.Launch))
-    return sum((in_program_names(each, cost_model.work(each.kernel)) for each in launches if not each.kernel.loops), 0)
 
 
 def _final_writes(steps: Sequence[ir.ProgramStep]) -> tuple[set[int], set[int]]:

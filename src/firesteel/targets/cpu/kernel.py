@@ -7,7 +7,7 @@ once. `words` holds the fields below, then its pointers and scalars in the order
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -106,6 +106,14 @@ class KernelBuilder(IRBuilder):
     @property
     def is_alone(self) -> bool:
         return self.thread is not self._scratch_slot
+
+    def call_alone(self, kernel: str, shared: PointerValue, private: PointerValue, words: Sequence[SSAValue]) -> None:
+        """Call another kernel as a whole team of one, with this scratch, and with its arguments as `words`."""
+        passed = self.stack(torch.int64, FIRST_ARGUMENT + len(words))
+        header = {SHARED: shared.address, PRIVATE: private.address, PRIVATE_STRIDE: self.value(0)}
+        for position, word in (*header.items(), *enumerate(words, FIRST_ARGUMENT)):
+            self.store(passed + position, word)
+        self.call(kernel, passed, 0, 1, self._team)
 
     def share(self, count: IntValue) -> tuple[SSAValue, SSAValue]:
         """Schedule `range(count)` statically: give this thread's start and stop. Its part may be empty."""

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeGuard
+
+import torch
 
 from firesteel.llvm.function import Module
 from firesteel.llvm.machine import Machine
+from firesteel.llvm.ssa import SSAValue
 from firesteel.loops import ir
+from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.printer import format_kernel
 from firesteel.options import Options
 from firesteel.runtime.cpu.timing import Formula, KernelInfo
+from firesteel.targets.cpu.executor.launch_table import WORK_OF_A_STRIP
 from firesteel.targets.cpu.gemm.algorithms import emit_contraction
+from firesteel.targets.cpu.gemm.primitives import static
 from firesteel.targets.cpu.kernel import KernelBuilder
+from firesteel.targets.cpu.vectorize import cost_model
 from firesteel.targets.cpu.vectorize.parallel_loops import emit_launch
 from firesteel.targets.host import in_program_names
 
@@ -28,6 +36,8 @@ class EmittedKernel(NamedTuple):
     work: ix.Index
     private_bytes: ix.Index
     shared_bytes: ix.Index
+    turns: int = 1  # if it is a loop's: how many iterations it runs at a time
+    serial_work: ix.Index = 0  # what a kernel for one thread does, which declares no `work`
 
 
 class KernelSet:
@@ -37,7 +47,9 @@ class KernelSet:
         self._options = options
         self._emitted: dict[tuple[object, ...], EmittedKernel] = {}
 
-    def emit(self, step: ir.Launch | ir.Contract) -> EmittedKernel:
+    def emit(self, step: ir.Launch | ir.Contract | ir.Loop) -> EmittedKernel:
+        if isinstance(step, ir.Loop):
+            return self._emit_loop(step)
         key = _key(step)
         return self._emitted.get(key) or self._emitted.setdefault(key, self._emit_new(step))
 
@@ -52,10 +64,63 @@ class KernelSet:
         kind, code, flops, moved = _describe(step, k)
         info = KernelInfo(name, kind, code, _formula(flops), _formula(moved))
         symbols = ix.symbols_of(flops) | ix.symbols_of(moved)
-        return EmittedKernel(info, symbols, k.arguments, k.work, k.private_bytes, k.shared_bytes)
+        serial = in_program_names(step, cost_model.work(step.kernel)) if type(step) is ir.Launch and k.work == 0 else 0
+        return EmittedKernel(info, symbols, k.arguments, k.work, k.private_bytes, k.shared_bytes, serial_work=serial)
+
+    def _emit_loop(self, loop: ir.Loop) -> EmittedKernel:
+        """A thread takes each of its parts through one strip of iterations. It calls the steps as a team of one."""
+        assert loop.part is not None
+        body = [(step, self.emit(step)) for step in loop.body if isinstance(step, ir.Launch | ir.Contract)]
+        parts = static(loop.part.extent)
+        work = static(sum((kernel.work + kernel.serial_work for _, kernel in body), 1))
+        turns = max(WORK_OF_A_STRIP // work, 1)
+        first = strips_of(loop, turns)[0] * turns
+        count = ix.minimum(turns, loop.count - first)
+
+        k = KernelBuilder(self.module, self._options)
+        bases = {pointer.buffer: k.next_pointer(pointer.buffer.dtype) for pointer in pointers_of(loop)}
+        private = k.private(torch.uint8, functools.reduce(ix.maximum, (kernel.private_bytes for _, kernel in body)))
+        shared = k.private(torch.uint8, functools.reduce(ix.maximum, (kernel.shared_bytes for _, kernel in body)))
+        with k.loop(*k.share(parts)) as part, k.loop(k.index(first), k.index(first + count)) as turn:
+            own = {loop.part.name: part, loop.index.name: turn}
+            scalar = lambda each: k.value(own[each.name]) if each.name in own else k.scalar(each.name)
+            for step, kernel in body:
+                addresses = [bases[buffer] + k.index(offset, scalar) for buffer, offset in pointers_of(step)]
+                arguments = [
+                    addresses[each].address if isinstance(each, int) else _as_word(k, each, scalar)
+                    for each in kernel.arguments
+                ]
+                k.call_alone(kernel.info.name, shared, private, arguments)
+        name = k.finish("loop", visible=True)
+        self.names.add(name)
+
+        infos = [kernel.info for _, kernel in body]
+        flops, moved = (
+            ("*", (_formula(parts * count), ("+", each))) for each in zip(*[(i.flops, i.bytes) for i in infos])
+        )
+        code = f"for {loop.index} < {loop.count}, in {parts} parts:\n" + "\n".join(each.code for each in infos)
+        symbols = ix.symbols_of(count).union(*(kernel.info_symbols for _, kernel in body))
+        total, info = parts * work * count, KernelInfo(name, "loop", code, flops, moved)
+        team_work, serial_work = (total, 0) if parts > 1 else (0, total)
+        return EmittedKernel(info, symbols, k.arguments, team_work, k.private_bytes, 0, turns, serial_work)
 
 
-def pointers_of(step: ir.Launch | ir.Contract) -> Sequence[ir.Pointer]:
+def is_kernel(step: ir.ProgramStep) -> TypeGuard[ir.Launch | ir.Contract | ir.Loop]:
+    return isinstance(step, ir.Launch | ir.Contract) or (isinstance(step, ir.Loop) and step.part is not None)
+
+
+def strips_of(loop: ir.Loop, turns: int) -> tuple[ix.Symbol, ix.Index]:
+    """The index and the count of the executor's loop around a loop's kernel. It can pause between the strips."""
+    return ix.Symbol(f"{loop.index}_strip"), (loop.count + turns - 1) // turns
+
+
+def _as_word(k: KernelBuilder, argument: ir.Scalar, lookup: Callable[[ir.Scalar], SSAValue]) -> SSAValue:
+    return k.scalar(argument.name, float).view(torch.int64) if argument.type is float else lookup(argument)
+
+
+def pointers_of(step: ir.Launch | ir.Contract | ir.Loop) -> Sequence[ir.Pointer]:
+    if isinstance(step, ir.Loop):
+        return [ir.Pointer(each) for each in dict.fromkeys(analysis.reads(step) + analysis.writes(step))]
     if isinstance(step, ir.Launch):
         return step.pointers
     views = [ir.Pointer(view.buffer, view.offset) for view in (*step.operands, *step.extras) if view is not None]

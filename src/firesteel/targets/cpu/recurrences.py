@@ -7,32 +7,30 @@ stay in registers. The loop is strip-mined first, so that a call can still be in
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.axes import varying
-from firesteel.loops.ir.rewrite import map_steps
+from firesteel.loops.ir.rewrite import substituted
+from firesteel.targets.cpu.executor.launch_table import WORK_OF_A_STRIP
 from firesteel.targets.cpu.vectorize import cost_model
 from firesteel.targets.host import in_program_names
 
-STRIP_WORK = 1 << 27  # a few milliseconds
 STREAMED_ROWS = 16  # iterations in a strip, if each reads or writes a wide row. More would outrun the prefetchers
 WIDE = 256  # points
 
 Access = ir.Load | ir.Store
 
 
-def interchange_loops(program: ir.Program) -> ir.Program:
-    def rewritten(step: ir.ProgramStep) -> ir.ProgramStep:
-        match step:
-            case ir.Loop(body=[ir.Launch() as launch]) if not launch.kernel.serial_loops:
-                return _interchanged(step, launch) or step
-        return step
-
-    return replace(program, steps=map_steps(program.steps, rewritten))
+def interchanged(loop: ir.Loop) -> ir.Loop | None:
+    """Give a loop over strips, or None if that is not legal."""
+    match loop.body:
+        case [ir.Launch() as launch] if not launch.kernel.serial_loops:
+            return _interchanged(loop, launch)
+    return None
 
 
 def _interchanged(loop: ir.Loop, launch: ir.Launch) -> ir.Loop | None:
@@ -50,11 +48,11 @@ def _interchanged(loop: ir.Loop, launch: ir.Launch) -> ir.Loop | None:
     if not carried and any(isinstance(each, ir.Load) and each.pointer in written for each in accesses):
         return None  # only a `Carry` keeps the vectorizer from taking several iterations at once
 
-    length = ix.maximum(STRIP_WORK // ix.maximum(in_program_names(launch, cost_model.work(launch.kernel)), 1), 1)
+    length = ix.maximum(WORK_OF_A_STRIP // ix.maximum(in_program_names(launch, cost_model.work(launch.kernel)), 1), 1)
     if cost_model.estimate(*loops) >= WIDE and any(turn in ix.symbols_of(each.index) for each in accesses):
         length = ix.minimum(length, STREAMED_ROWS)
     step = ix.Symbol("j0", ix.minimum(length, loop.count - turn * length))
-    before, inside, after = _with_carries([_substituted(each, {turn: turn * length + step}) for each in body], carried)
+    before, inside, after = _with_carries([substituted(each, {turn: turn * length + step}) for each in body], carried)
     statements = (*before, ir.SerialLoop((step,), tuple(inside)), *after)
 
     indices = [ix.extent_of(each) for each in (*loops, step)] + _extents(launch)
@@ -92,7 +90,7 @@ def _in_program_terms(
     scalars = {old: ix.Symbol(names[old.name], low=old.low) for old in symbols if old.extent is None}
 
     def translated(statement: ir.Statement) -> ir.Statement:
-        match statement := _substituted(statement, renamed | scalars):
+        match statement := substituted(statement, renamed | scalars):
             case ir.Load() | ir.Store():
                 buffer, offset = launch.pointers[statement.pointer]
                 return replace(statement, pointer=buffers.index(buffer), index=statement.index + offset)
@@ -103,16 +101,6 @@ def _in_program_terms(
         return statement
 
     return tuple(renamed[each] for each in kernel.loops), list(map(translated, kernel.body))
-
-
-def _substituted(statement: ir.Statement, values: Mapping[ix.Symbol, ix.Index]) -> ir.Statement:
-    match statement:
-        case ir.Load() | ir.Store() | ir.IndexValue():
-            return replace(statement, index=ix.substitute(statement.index, values))
-        case ir.InRange(result, index, low, high):
-            low, high = (bound and ix.substitute(bound, values) for bound in (low, high))
-            return ir.InRange(result, ix.substitute(index, values), low, high)
-    return statement
 
 
 def _is_carried(accesses: Sequence[Access], turn: ix.Symbol, loops: Sequence[ix.Symbol]) -> bool:

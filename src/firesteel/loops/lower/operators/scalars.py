@@ -5,6 +5,8 @@ The host does all other arithmetic on scalars. Doing this too would take it back
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,12 +17,14 @@ from firesteel.loops import ir
 from firesteel.loops.ir.index import Expr, Index, at_most
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import element
-from firesteel.loops.lower.terms import Formula, Term
+from firesteel.loops.lower.terms import Formula, Term, apply
 
+_MATH = "sin", "cos", "tanh", "exp", "log", "sqrt"
 _INTEGER = {operator.add, operator.sub, operator.mul, operator.neg, torch.sym_max, torch.sym_min}
 _FLOAT: dict[object, Callable[..., Term]] = {
     **{op: op for op in (operator.add, operator.sub, operator.mul, operator.neg, operator.truediv, operator.abs)},
     torch.sym_float: lambda x: x,
+    **{getattr(math, name): functools.partial(apply, name) for name in _MATH},
 }
 _COMPARISONS: dict[object, Callable[..., Term]] = {
     **{op: op for op in (operator.lt, operator.le, operator.gt, operator.ge)},
@@ -55,4 +59,6 @@ def following_loops(cx: Context, function: Any, args: Sequence[Any]) -> Index | 
         cx.check(lambda: terms[1].ne(0))
     formula = Formula(cx.fresh_name("v"), float if table is _FLOAT else bool)
     formula.term, formula.call = table[function](*terms), (function, tuple(args))
+    if function.__name__ in _MATH:  # where Python raises, these give no finite number
+        cx.check(lambda: abs(formula.term) < math.inf)
     return formula

@@ -20,6 +20,7 @@ WORK_OF_A_STEP = 1024  # in the executor itself
 WORK_FOR_A_THREAD = 48 * 1024  # about 1 microsecond
 WORK_FOR_A_TEAM = 256 * 1024  # about 5 microseconds
 WORK_TO_RELEASE_THE_GIL = 2**21  # about 40 microseconds
+WORK_OF_A_STRIP = 2**27  # the iterations that a kernel with a loop inside runs at a time: about 3 ms
 WORK_BETWEEN_PAUSES = 2**30  # for each thread: about 20 ms
 
 # What the host passes in a slot. A buffer stands for its address, and None for the number 1.

@@ -13,13 +13,14 @@ from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Matmul
 from firesteel.loops.ir.rewrite import Steps, map_steps, with_blocks
-from firesteel.targets.cpu.gemm import blocked, skinny
+from firesteel.targets.cpu.gemm import blocked
 from firesteel.targets.cpu.gemm.algorithms import PlannedGemm, algorithms_for
 from firesteel.targets.cpu.gemm.packing import PackedLayout
 from firesteel.targets.cpu.gemm.primitives import round_up, static
 
 MAX_PACKED_BYTES = 64 << 20  # for one loop
 MIN_TURNS = 3
+MAX_GEMV_ROWS = 3  # fewer than outside a loop, since these weights come from the cache
 
 
 def pack_ahead_of_loops(program: ir.Program, machine: Machine) -> ir.Program:
@@ -78,13 +79,13 @@ class _LoopPacker:
     def packable(self, step: ir.Contract) -> PlannedGemm | None:
         """The plan of a GEMM with one static matrix on its right, if it is faster with that prepacked."""
         gemm = PlannedGemm.of(step, self.machine)
-        if gemm is None or gemm.layout or type(gemm.contraction) is not Matmul or skinny.is_always_gemv(gemm.plan):
+        if gemm is None or gemm.layout or type(gemm.contraction) is not Matmul:
             return None
         _, right = filter(None, step.operands)
         plan = replace(gemm.plan, is_prepacked=True)
         is_static = all(isinstance(each, int) for each in (*right.sizes[-2:], *right.strides[-2:]))
         is_plain = plan.batch == plan.microkernel.kr == 1 and not plan.converts_right and 0 not in right.sizes
-        is_blocked = algorithms_for(plan)[-1].prepack is blocked.prepack
+        is_blocked = algorithms_for(plan)[-1].prepack is blocked.prepack and not ix.at_most(plan.rows, MAX_GEMV_ROWS)
         return replace(gemm, plan=plan) if is_static and is_plain and is_blocked else None
 
 
