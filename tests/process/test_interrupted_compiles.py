@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from torch.utils._python_dispatch import BaseTorchDispatchMode
 
 import firesteel
 from firesteel.process.collector import collector_paused
+from firesteel.runtime.recovery import shielded
 from firesteel.torch_api.fakes.mode import FakeMode
 
 MISTAKES = {"faults", "graph_breaks", "reruns", "aten_fallbacks", "mismatches"}
@@ -103,6 +105,28 @@ def test_in_a_finalizer(sender):
 
     with pytest.raises(Deadline):
         firesteel.compile(lambda x: x + 1, backend=dropping)(torch.ones(2))
+
+
+def test_in_a_finalizer_after_another_thread_has_left_the_compiler():
+    class Thing:
+        pass
+
+    entered, may_leave = threading.Event(), threading.Event()
+    other = threading.Thread(target=shielded, args=(lambda: (entered.set(), may_leave.wait()),))
+    hook = sys.unraisablehook
+    other.start()
+    entered.wait()
+
+    def work():
+        may_leave.set()
+        other.join()
+        weakref.finalize(thing := Thing(), int)
+        with at_event(entering("__call__", "weakref"), throwing(Deadline)):
+            del thing
+
+    with pytest.raises(Deadline):
+        shielded(work)
+    assert sys.unraisablehook is hook
 
 
 def test_modes_and_locks_that_were_left_open_are_put_back():

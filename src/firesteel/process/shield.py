@@ -30,6 +30,7 @@ _TRUSTED = (sys.stdlib_module_names | _LIBRARIES | {"firesteel", "typing_extensi
 _FRAGILE = ("<module>", "__enter__", "__exit__", "__del__")
 
 _here = threading.local()
+_open_shields: set[InterruptShield] = set()
 
 
 def _frames_above(bottom: int, top: FrameType | None) -> Iterator[FrameType]:
@@ -70,9 +71,17 @@ class InterruptShield:
                 if type(handler) is not _DeferringHandler:
                     undo.callback(_swap_handler, number, ours := _DeferringHandler(handler), handler)
                     _swap_handler(number, handler, ours)
+        undo.callback(self._release_hook)
+        _open_shields.add(self)
         if type(sys.unraisablehook) is not _UnraisableHook:
-            undo.callback((hook := _UnraisableHook(sys.unraisablehook)).remove)
-            sys.unraisablehook = hook
+            sys.unraisablehook = _UnraisableHook(sys.unraisablehook)
+
+    def _release_hook(self) -> None:
+        """All threads share the hook, so the last one out removes it. With no call in the loop, none can cut in."""
+        _open_shields.discard(self)
+        hook: Any
+        while not _open_shields and (hook := sys.unraisablehook).__class__ is _UnraisableHook:
+            sys.unraisablehook = hook.wrapped
 
     def deliver(self) -> None:
         """Raise the interrupt that is waiting, if one is."""
@@ -141,18 +150,14 @@ class _UnraisableHook:
     """Rescues what another thread has sent into a finalizer, where CPython would drop it."""
 
     def __init__(self, hook: Callable[[Any], object]) -> None:
-        self._hook = hook
+        self.wrapped = hook
 
     def __call__(self, dropped: Any) -> None:
         shield, error = getattr(_here, "shield", None), dropped.exc_value
         if shield is not None and error is not None and (interrupt := interrupt_behind(error)) is not None:
             shield.defer(interrupt)
         else:
-            self._hook(dropped)
-
-    def remove(self) -> None:
-        if sys.unraisablehook is self:
-            sys.unraisablehook = self._hook
+            self.wrapped(dropped)
 
 
 def run_in_thread(work: Callable[[threading.Event], Result]) -> Result:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import gc
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from firesteel.process.shield import run_in_thread
+from firesteel.support.interrupts import suppress
 from firesteel.torch_api.names import required
 
 if TYPE_CHECKING:
@@ -145,8 +146,8 @@ def _composite_kernel(op: Operator, registrations: str) -> FunctionType | None:
         finally:
             sys.setprofile(None)
 
-    with ThreadPoolExecutor(1, "firesteel") as pool:  # a new thread has no mode, and no profiler of the user's
-        pool.submit(call)
+    with suppress(Exception):
+        run_in_thread(lambda _: call())  # a new thread has no mode, and no profiler of the user's
     functions = (each for frame in frames for each in gc.get_referents(frame) if type(each) is FunctionType)
     return next((each for each in functions if each.__code__ is frames[0].f_code), None)
 
