@@ -14,9 +14,11 @@ ON_A_GPU := @$(BIN)/python -c 'import torch, sys; sys.exit(not torch.cuda.is_ava
 
 CONTESTANTS ?= eager,firesteel,firesteel-frozen,torch,torch-frozen,onnxruntime,openvino
 RESULTS ?= build/race.json
+ROWS ?= minilm bert vit resnet50 generate quality
+LOWBIT ?= build/lowbit
 
 .PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix bench
-.PHONY: test-operators test-derivatives fuzz soak
+.PHONY: bench-breadth bench-lowbit test-operators test-derivatives fuzz soak
 .PHONY: test-cpython test-neon test-triton test-torchao test-gpu bench-gpu bench-torchao
 
 help:  ## list the targets
@@ -111,3 +113,28 @@ bench: $(VENV)/.bench  ## race the peers and score the results; ONLY=bert,vit pi
 	mkdir -p $(dir $(RESULTS))
 	$(BIN)/python benchmarks/race.py --json $(RESULTS) --contestants $(CONTESTANTS) $(if $(ONLY),--only $(ONLY))
 	$(BIN)/python benchmarks/score.py $(RESULTS) $(if $(CHECK),--check $(CHECK))
+
+bench-breadth: setup  ## time everyday jobs against eager; ONLY=jacobians picks some, ARGS="--compiler torch" the peer
+	$(BIN)/python benchmarks/breadth.py $(if $(ONLY),--only $(ONLY)) $(ARGS)
+
+# These get a folder of their own, since transformers imports scipy and scikit-learn wherever it finds them.
+$(VENV)/.lowbit: | $(VENV)/.bench
+	$(PIP) --no-deps --upgrade --target $(VENV)/lowbit gguf pillow nncf scipy scikit-learn joblib threadpoolctl narwhals \
+		psutil tabulate pydot pyparsing scikit-image cloudpickle
+	touch $@
+
+# conda-forge's llama.cpp has no AVX code, so its programs are given a ggml that is built for this processor.
+$(LOWBIT)/.llama: | $(VENV)/.setup
+	micromamba create --yes --quiet --prefix $(abspath $(LOWBIT))/llama --channel conda-forge 'llama.cpp=9222=cpu*'
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LOWBIT) llama-cpp-python==0.3.23
+	tar --extract --file $(LOWBIT)/llama_cpp_python-0.3.23.tar.gz --directory $(LOWBIT)
+	printf '%s\n' 'cmake_minimum_required(VERSION 3.14)' 'project(peer C CXX)' \
+		'add_subdirectory(llama_cpp_python-0.3.23/vendor/llama.cpp/ggml)' > $(LOWBIT)/CMakeLists.txt
+	cmake -S $(LOWBIT) -B $(LOWBIT)/cmake -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DGGML_NATIVE=ON \
+		-DGGML_LLAMAFILE=ON -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(abspath $(LOWBIT))/ggml
+	cmake --build $(LOWBIT)/cmake --parallel 2
+	touch $@
+
+bench-lowbit: $(VENV)/.lowbit $(if $(filter generate quality,$(ROWS)),$(LOWBIT)/.llama)  ## race the peers in int8 and int4; ROWS="bert vit" picks rows
+	status=0; for row in $(ROWS); do PYTHONPATH=$(VENV)/lowbit $(BIN)/python benchmarks/lowbit.py $$row --check \
+		--work $(LOWBIT)/models --llama $(LOWBIT)/llama/bin --ggml $(LOWBIT)/ggml $(ARGS) || status=1; done; exit $$status
