@@ -33,6 +33,7 @@ class Scheme:
     input_group: int | None = None
     rotates: bool = False
     equalizes: bool = False
+    reads_gains: bool = False
     searches: bool = False
     in_groups: tuple[str, ...] = ()  # the layers whose input has groups of 64 in any case
     wider: tuple[str, ...] = ("lm_head",)  # those that have 8 bits in any case
@@ -42,6 +43,7 @@ STEPS = {
     "int8, a scale for each row and token": {},
     "  rotated": {"rotates": True},
     "  equalized, with signs": {"equalizes": True},
+    "  a norm's strong channels scaled back": {"reads_gains": True},
     "  groups after a gate and before the head": {"in_groups": ("down_proj", "lm_head")},
     "int4 in groups of 64, with the above": {"bits": 4, "weight_group": 64},
     "  scales fitted": {"searches": True},
@@ -64,7 +66,7 @@ def rounded(values, bits, group, searches=False):
 def linear(scheme, name, layer, factors, x):
     weight, block = layer.weight, rounding.BLOCK
     if scheme.rotates:
-        factors = factors if scheme.equalizes else 1 / block
+        factors = factors[scheme.reads_gains] if scheme.equalizes else 1 / block
         x, weight = hadamard(x * factors, block=block), hadamard(weight / (factors * block), block=block)
     is_wider = scheme.bits == 4 and any(part in name for part in scheme.wider)
     bits, group = (8, None) if is_wider else (scheme.bits, scheme.weight_group)
@@ -89,14 +91,18 @@ def main():
     run = lambda: model(ids, **{"logits_to_keep": options.tokens // 2} if is_decoder else {})[0][0]
 
     layers = {name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)}
+    gains = {}  # by the result of each norm
+    norms = [each for each in model.modules() if "Norm" in type(each).__name__]
     readers = collections.defaultdict(list)  # of each input, which then share its factors
     hooks = [each.register_forward_pre_hook(lambda layer, x: readers[x[0]].append(layer)) for each in layers.values()]
+    hooks += [each.register_forward_hook(lambda norm, _, y: gains.update({y: norm.weight})) for each in norms]
     want = run()
     for hook in hooks:
         hook.remove()
-    factors = {}
-    for family in readers.values():
-        factors |= dict.fromkeys(family, rounding.input_factors(*(layer.weight for layer in family)))
+    factors = {}  # without the gain, and with it
+    for x, family in readers.items():
+        weights = [layer.weight for layer in family]
+        factors |= dict.fromkeys(family, [rounding.input_factors(*weights, gain=each) for each in (None, gains.get(x))])
 
     schemes, scheme = dict(PEERS), Scheme()
     for title, change in STEPS.items():

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -229,6 +230,15 @@ def test_a_huge_input_channel_with_small_weights_does_no_harm():
     x[:, 3] *= 1e5
     x[:, 9] *= 1e8
     assert_all_quantized(explained(layer, x), products=1)
+
+
+def test_a_channel_that_a_norm_singles_out_is_scaled_back():
+    model, x = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 256, bias=False)), torch.randn(1, 16, 64)
+    model[0].weight[5] = 8
+    with mock.patch.object(rounding, "_equalizing", wraps=rounding._equalizing) as equalizing:
+        assert_all_quantized(explained(model, x), products=1)
+    factors = rounding._equalizing(*equalizing.call_args.args)
+    assert factors[5] == pytest.approx(1 / 8) and factors[:5].min() > 0.8
 
 
 @settings(max_examples=15)

@@ -12,6 +12,7 @@ from torch import Tensor, float32
 from torch.fx import Node
 
 from firesteel.graph.builder import GraphBuilder, ancestors
+from firesteel.graph.geometry import same_sizes
 from firesteel.graph.nodes import is_view, op_name, storage_owner
 from firesteel.graph.optimize.layers import Convolution, Layer, Linear, Lookup, label_of
 from firesteel.graph.optimize.rewrite import NewCall, build, replace
@@ -129,14 +130,16 @@ class Rewriter:
                 self._place.prepend(node)
         return constant
 
-    def _matrices(self, family: Sequence[Layer], bits: Sequence[int]) -> tuple[Node, dict[int, list[Node]]]:
+    def _matrices(
+        self, family: Sequence[Layer], bits: Sequence[int], gain: Node | None = None
+    ) -> tuple[Node, dict[int, list[Node]]]:
         """Return the input's factors, and for each number of bits, the codes and the scales of all such layers."""
         b = self.builder
-        if (key := (*map(weight_key, family), *bits)) not in self._shared:
+        if (key := (*map(weight_key, family), *bits)) not in self._shared:  # the first gain serves any later use
             for layer in family:
                 self._hoist(layer.weight)
             weights = list(map(self.weight_of, family))
-            factors = b.call(rounding.input_factors, *weights)
+            factors = b.call(rounding.input_factors, *weights, gain=gain)
             pairs = [self._pair(rounding.quantize_matrix, each, factors, bits=n) for each, n in zip(weights, bits)]
             alike = {n: [pair for pair, own in zip(pairs, bits) if own == n] for n in dict.fromkeys(bits)}
             self._shared[key] = factors, {n: [self._cat(parts) for parts in zip(*each)] for n, each in alike.items()}
@@ -152,7 +155,7 @@ class Rewriter:
     ) -> dict[int, Node]:
         """Multiply the rows of `x` by all the layers that have the same number of bits at once."""
         b = self.builder
-        factors, matrices = self._matrices(family, bits)
+        factors, matrices = self._matrices(family, bits, _gain_of(x))
         rows, depth = tensor_of(x).shape
         padded, block = rounding.padded_depth(depth), rounding.block_for(depth)
         x = self._as(x, float32) if tensor_of(x).dtype is torch.float64 else x  # the factors widen a narrower type
@@ -241,6 +244,20 @@ class Rewriter:
         width = matrix_sizes(layer)[1]
         rows = b.call(aten.mul.Tensor, b.call(hadamard, rows, block=rounding.block_for(width)), factors)
         return b.call(aten.slice.Tensor, rows, -1, 0, width) if rounding.padded_depth(width) > width else rows
+
+
+def _gain_of(x: Node) -> Node | None:
+    """Return the constant that a norm has last multiplied the channels by, if the rows are a norm's."""
+    depth = tensor_of(x).shape[-1:]
+    is_as_deep = lambda node: same_sizes(tensor_of(node).shape[-1:], depth)
+    while op_name(x) in ("view", "clone", "_to_copy", "select", "slice") and is_as_deep(operand(x)):
+        x = operand(x)
+    if x.target is operator.getitem and op_name(operand(x)) == "native_layer_norm":
+        operands = args_of(operand(x))[2:3]
+    else:
+        operands = args_of(x) if op_name(x) == "mul" else ()
+    constants = (each for each in operands if isinstance(each, Node) and each.op == "get_attr")
+    return next((each for each in constants if same_sizes(tensor_of(each).shape, depth)), None)
 
 
 def _has_plain_bias(layer: Linear) -> bool:

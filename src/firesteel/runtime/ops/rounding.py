@@ -18,6 +18,7 @@ from firesteel.torch_api.tracing import is_fake
 GRAIN, BLOCK = 32, 64  # a depth is padded to a multiple of the first, and rotated in blocks of one of the two
 CHUNK = 1 << 17  # weights at a time, which stay in cache
 STRONG = 8  # times the median. Channels up to this are left alone, since strong weights often meet strong inputs
+LEAST_LIFT = 2  # times a norm's median gain. Channels beyond this are scaled back
 WEAKEST = 2.0**-40  # times the median: what a channel of zeros counts as
 TRIED_EXTREMES = -7.7, -8.4  # the codes that a 4-bit group's extreme weight is tried at
 SAMPLE_ROWS = 64
@@ -35,14 +36,14 @@ def block_for(depth: int) -> int:
 # Matrices, of [..., outputs, depth]
 
 
-def input_factors(*weights: Tensor) -> Tensor:
-    """Return what the input of these matrices is multiplied by, once it is padded."""
+def input_factors(*weights: Tensor, gain: Tensor | None = None) -> Tensor:
+    """Return what the input of these matrices is multiplied by, once it is padded. It may be a norm's, with `gain`."""
     depth = weights[0].shape[-1]
     padded = padded_depth(depth)
     if is_fake(weights[0]):
         return weights[0].new_empty(padded, dtype=torch.float32)
     power = torch.stack([_channel_power(rows) for weight in weights for rows in _chunks(weight)]).sum(0)
-    factors = torch.nn.functional.pad(_equalizing(power), [0, padded - depth], value=1.0)
+    factors = torch.nn.functional.pad(_equalizing(power, gain), [0, padded - depth], value=1.0)
     return factors * factors.new_tensor(_signs(padded)) / block_for(depth)
 
 
@@ -88,11 +89,15 @@ def _channel_power(rows: Tensor) -> Tensor:
     return (scale_for(squares.sum(-1), 1).reciprocal().unsqueeze(-2) @ squares).squeeze(-2)
 
 
-def _equalizing(power: Tensor) -> Tensor:
+def _equalizing(power: Tensor, gain: Tensor | None = None) -> Tensor:
     """A channel with weak weights may have a huge input, which would take all the codes and add little to the sum."""
     strength = power.nan_to_num(0).sqrt()
     ratio = (strength / strength.masked_fill(strength == 0, math.nan).nanmedian(-1, keepdim=True)[0]).nan_to_num(1)
     factors = ratio.clamp(WEAKEST, 1) * (ratio / STRONG).clamp(min=1)
+    if gain is not None:  # a channel that a norm singles out holds outliers far larger than its gain
+        gain = gain.float().abs()
+        lift = (gain / gain.median()).nan_to_num(1).clamp(max=STRONG)
+        factors = factors / (lift.where(lift > LEAST_LIFT, 1) * factors.clamp(max=1)).clamp(min=1)
     return factors / factors.amax(-1, keepdim=True)  # so that no input overflows
 
 
