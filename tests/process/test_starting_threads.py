@@ -7,6 +7,7 @@ import operator
 import threading
 
 import pytest
+from process_harness import at_event
 
 from firesteel.process import shield
 
@@ -33,3 +34,10 @@ def test_no_thread_is_left_behind():
     for _ in range(50):
         shield.run_in_thread(lambda stop: threading.current_thread())
         assert (_thread._count(), threading.enumerate()) == before
+
+
+def test_a_thread_of_ours_runs_no_python_as_it_is_freed():
+    kept = [shield.run_in_thread(lambda stop: threading.current_thread())]
+    with at_event(lambda frame, event: event == "call", print) as happened:
+        kept.clear()
+    assert not happened

@@ -210,6 +210,8 @@ def run_in_thread(work: Callable[[threading.Event], Result]) -> Result:
             time.sleep(0.0001)
         if thread.ident is not None:
             thread.join(LONGEST_WAIT)
+        # A traceback may keep it for a while. This set would then run Python as it dies, and could drop an interrupt.
+        threading._dangling.discard(thread)  # type: ignore[attr-defined]
     result, failure = outcome.pop()
     if failure is not None:
         raise failure
