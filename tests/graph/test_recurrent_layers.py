@@ -28,7 +28,10 @@ def with_parameters(layer, make):
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
-@pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
+@pytest.mark.parametrize(
+    "make",
+    [pytest.param(make, id=name, marks=[pytest.mark.slow] * (name != "projected")) for name, make in LAYERS.items()],
+)
 def test_a_layer_is_a_loop_at_any_length_and_batch(make):
     layer = make()
     dtype = layer.weight_hh_l0.dtype
@@ -39,6 +42,7 @@ def test_a_layer_is_a_loop_at_any_length_and_batch(make):
     assert not live_objects(graph.artifact)
 
 
+@pytest.mark.slow
 def test_one_sequence_with_a_given_state():
     layer = nn.LSTM(3, 4)
     calls = [with_parameters(layer, randn((length, 3), (1, 4), (1, 4), requires_grad=True)) for length in (4, 1)]
@@ -63,7 +67,9 @@ def packed(layer, **padding):
     ("make", "padding"),
     [
         (lambda: nn.GRU(3, 4, bidirectional=True), {}),
-        (lambda: nn.LSTM(3, 4, 2, dropout=0.4), {"total_length": 7, "padding_value": -1.0}),
+        pytest.param(
+            lambda: nn.LSTM(3, 4, 2, dropout=0.4), {"total_length": 7, "padding_value": -1.0}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_packed_sequences_of_any_lengths_are_one_graph(make, padding):
@@ -73,6 +79,7 @@ def test_packed_sequences_of_any_lengths_are_one_graph(make, padding):
     assert len(check(packed(layer, **padding), *calls)) == 1
 
 
+@pytest.mark.slow
 def test_a_sequence_that_was_packed_outside():
     layer = nn.GRU(3, 4).requires_grad_(False)
     calls = [

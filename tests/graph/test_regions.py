@@ -97,7 +97,11 @@ def counted(h, xs, w):
     return torch.while_loop(lambda i, h: i < len(xs), lambda i, h: (i + 1, (h @ w + xs[i]).tanh()), (0, h))
 
 
-PROGRAMS = [recurrence, trees_in_reverse, dropped, nested, branch_in_a_scan, looked_up, mapped, associative, counted]
+def slow(*values):
+    return [pytest.param(each, marks=pytest.mark.slow) for each in values]
+
+
+PROGRAMS = [trees_in_reverse, dropped, mapped, *slow(nested, branch_in_a_scan, looked_up, associative, counted)]
 
 
 def inputs(length, requires_grad=True):
@@ -112,10 +116,12 @@ def test_control_flow_is_one_graph_with_compiled_gradients(program):
     assert not live_objects(graph.artifact)
 
 
+@pytest.mark.slow
 def test_a_scan_over_many_lengths_is_one_more_graph():
     assert len(check(recurrence, *map(inputs, (3, 5, 6, 9)), eager=plainly(recurrence))) == 2
 
 
+@pytest.mark.slow
 def test_a_scan_agrees_with_torchs_own():
     w = torch.randn(4, 4) / 2
 
@@ -143,7 +149,7 @@ def test_what_nobody_reads_is_neither_carried_nor_stacked():
     assert "aten.sin" not in text and "aten.cos" not in text
 
 
-@pytest.mark.parametrize("program", [recurrence, dropped, branch_in_a_scan, counted])
+@pytest.mark.parametrize("program", [recurrence, *slow(dropped, branch_in_a_scan, counted)])
 def test_second_derivatives(program):
     def scenario(function):
         given = inputs(3)()
@@ -154,6 +160,7 @@ def test_second_derivatives(program):
     same(lambda function: scenario(plainly(program) if function is program else function), program)
 
 
+@pytest.mark.slow
 def test_a_gradient_of_a_scan_inside_the_graph():
     def program(h, xs, w):
         (slope,) = torch.autograd.grad(recurrence(h, xs, w)[1].square().sum(), xs, create_graph=True)
@@ -162,7 +169,7 @@ def test_a_gradient_of_a_scan_inside_the_graph():
     check(program, inputs(4), eager=plainly(program))
 
 
-@pytest.mark.parametrize("options", [{"freeze": True}, {"dtype": torch.float64}, {"backend": "eager"}], ids=str)
+@pytest.mark.parametrize("options", [{"backend": "eager"}, *slow({"freeze": True}, {"dtype": torch.float64})], ids=str)
 def test_options_reach_bodies(options):
     given = inputs(4, False)()
     found = firesteel.compile(recurrence, fullgraph=True, **options)(*given)
@@ -267,6 +274,7 @@ def test_a_write_shows_through_another_view_of_its_memory():
     check_rolled(program, sequence(4, (5,), requires_grad=False), sequence(7, (5,), requires_grad=False))
 
 
+@pytest.mark.slow
 def test_a_row_of_the_tensor_that_a_loop_fills_is_saved_alone():
     def program(x):
         out = torch.ones_like(x)
@@ -278,6 +286,7 @@ def test_a_row_of_the_tensor_that_a_loop_fills_is_saved_alone():
     assert not re.search(r"float32\[[^\]]*s\d+[^\]]*, s\d+, 4\]", forward), forward
 
 
+@pytest.mark.slow
 def test_a_loop_under_autocast_and_in_a_checkpoint():
     def layer(x, w):
         h = x[0].to(torch.bfloat16)
@@ -291,6 +300,7 @@ def test_a_loop_under_autocast_and_in_a_checkpoint():
     torch.testing.assert_close(found, expected, rtol=0.03, atol=0.03)
 
 
+@pytest.mark.slow
 def test_a_while_loop_that_never_runs_passes_gradients_on():
     program = lambda x, w: torch.while_loop(lambda x: x.sum() > 9, lambda x: (x * w.sigmoid(),), (x,))
     shifted = lambda shift: lambda: [(torch.randn(3) + shift).requires_grad_(), torch.randn(3, requires_grad=True)]
@@ -302,6 +312,7 @@ def test_a_while_loop_that_never_runs_passes_gradients_on():
     same(lambda function: scenario(plainly(program) if function is program else function), program)
 
 
+@pytest.mark.slow
 def test_batched_and_partial_passes_go_through_a_region():
     def scenario(function):
         h, xs, w = inputs(3)()
@@ -315,3 +326,17 @@ def test_batched_and_partial_passes_go_through_a_region():
 def test_a_cond_under_vmap_chooses_for_each_sample():
     program = lambda x: torch.vmap(lambda row: torch.cond(row.sum() > 0, torch.sin, torch.cos, (row,)))(x)
     check(program, randn((6, 3)), eager=lambda x: torch.where(x.sum(1, keepdim=True) > 0, x.sin(), x.cos()))
+
+
+def test_a_check_in_a_body_outlasts_its_first_trace():
+    def program(xs, w, limit):
+        count = limit.item()
+
+        def step(h, x):  # which is traced again once `h` needs gradients
+            torch._check(count <= 3)
+            return h * w + x, h * count
+
+        return scan(step, torch.zeros(2), xs)
+
+    forward, *_ = final_graphs(program, torch.randn(3, 2), torch.randn(2, requires_grad=True), torch.tensor(2))
+    assert "_assert_scalar" in forward

@@ -250,9 +250,9 @@ class LoopEditor:
     def close(self, wanted: Collection[Node] = ()) -> None:
         """Finish the node, with only what its results that are used or `wanted` need."""
         inner, outer = self.inner, self.outer
-        for results in (self.finals, self.stacks):
-            for key in [key for key, item in results.items() if not item.users and item not in wanted]:
-                outer.graph.erase_node(results.pop(key))
+        for asked in (self.finals, self.stacks):
+            for key in [key for key, item in asked.items() if not item.users and item not in wanted]:
+                outer.graph.erase_node(asked.pop(key))
         is_kept = lambda node: node not in self.moved and must_run(node)
         live = set(ancestors([*self.finals, *self.stacks, *filter(is_kept, inner.graph.nodes)]))
         while missing := [new for each, new in self.following.items() if each in live and new not in live]:

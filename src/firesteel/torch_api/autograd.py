@@ -231,7 +231,7 @@ def is_freed(function: Any) -> bool:
     """Tell whether a backward pass has freed what one of autograd's functions saved."""
     prefix = "saved" if isinstance(function, torch.autograd.function.BackwardCFunction) else "_saved"
     try:
-        for name in saved_names(type(function)):
+        for name in saved_names(function.__class__):
             getattr(function, f"{prefix}_{name}")
     except synchronous(RuntimeError) as error:
         return "a second time" in str(error)  # a plain RuntimeError

@@ -338,7 +338,7 @@ class _Derivation:
     def _restore_item(self, item: Node) -> None:
         """Bring back a result that no compiled code reads, if its call is still made."""
         whole, position = self._recorded[item].args
-        if (whole := self.current(whole)) in self._present:
+        if (whole := self.current(whole)) in self._present and not bodies_of(whole):  # whose results may have moved
             self._builder.provenance = provenance_of(whole)
             with self._builder.graph.inserting_after(whole):
                 restored = meta(item)["replaced_by"] = self._builder.item(whole, position)

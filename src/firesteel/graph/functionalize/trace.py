@@ -81,6 +81,7 @@ class Trace:
         self.builder = GraphBuilder(fx.Graph(), fakes, {})
         self.record_region = record_region
         self.parent = parent  # if this is the trace of a body
+        self.owed: list[Any] = []  # what the traces of the current region have assumed. None would assume it again
         self.tracer = _Tracer(self)
         self.aliases = self.tracer.aliases
         self.start = self.end = start  # the thread's modes

@@ -356,4 +356,4 @@ def _is_plain_sum(node: Node) -> bool:
 
 
 def _is_zeros(node: Node) -> bool:
-    return op_name(node) == "zeros" or (op_name(node) == "full" and node.args[1] == 0)
+    return op_name(node) == "zeros" or (op_name(node) == "full" and args_of(node)[1] == 0)

@@ -115,8 +115,9 @@ def _prune_call(builder: GraphBuilder, nodes: Sequence[Node], used: list[int]) -
         for body, (inner, inputs, results) in copies.items()
     }
     for node in nodes:
-        *first, operands = (new[each] if type(each) is Body else each for each in args_of(node))
-        set_region(node, (*first, [operands[at] for at in kept]), [value_of(node)[at] for at in used])
+        *first, operands = args_of(node)
+        args = *(new[each] if type(each) is Body else each for each in first), [operands[at] for at in kept]
+        set_region(node, args, [value_of(node)[at] for at in used])
         for item in list(node.users):
             item.update_arg(1, used.index(args_of(item)[1]))
 

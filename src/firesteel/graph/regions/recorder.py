@@ -87,6 +87,7 @@ class RegionRecorder:
         is_transformed = transforms_active() or autograd.in_forward_mode()
         if is_transformed or (region is call and self._inlines_calls):
             return reference_of(region)(*args)
+        outer.owed = []
         try:
             return getattr(self, f"_{region.__name__}")(outer, *args)
         except synchronous(_NoRegion) as refusal:
@@ -94,6 +95,8 @@ class RegionRecorder:
         count = constant_of(args[1]) if region is loop else 1 if region is call else None
         if type(count) is not int or count > _MOST_UNROLLED:
             raise UnsupportedError(reason)
+        with building(outer):
+            outer.builder.check(outer.owed)
         log("perf_hints", lambda: f"A {'loop is unrolled' if region is loop else 'call is inlined'}, since {reason}.")
         return reference_of(region)(*args)
 
@@ -271,12 +274,17 @@ def _may_need_gradients(operands: Sequence[Any]) -> bool:
 def _signature(operand: Any) -> Hashable:
     if isinstance(operand, Tensor):
         return str((operand.shape, operand.stride())), operand.dtype, operand.device, operand.requires_grad
-    return type(operand), repr(operand)
+    return repr(operand)
 
 
 def _trace(outer: Trace, body: Run, examples: Sequence[Any], active: Collection[int], index: Any = None) -> TracedBody:
-    with _refusing():
-        traced = TracedBody(outer, body, examples, active, index)
+    assumed = outer.builder.fakes.assumed
+    known = len(assumed)
+    try:
+        with _refusing():
+            traced = TracedBody(outer, body, examples, active, index)
+    finally:
+        outer.owed += assumed[known:]
     if traced.makes_history and not torch.is_grad_enabled():
         raise _NoRegion("it turns gradients on, and its results need them")
     if traced.differentiable and any(map(_is_foreign, nested_nodes(traced.builder.graph))):

@@ -132,7 +132,7 @@ class CutBody:
         with ExitStack() as hooks:
             for function in traced.functions(self._flow.given):
                 hooks.enter_context(function.register_prehook(functools.partial(enter, function)))
-                is_linear = not saved_names(type(function)) or function.name().startswith(_LINEAR_FUNCTIONS)
+                is_linear = not saved_names(function.__class__) or function.name().startswith(_LINEAR_FUNCTIONS)
                 if function not in always and not is_linear:
                     hooks.enter_context(function.register_hook(functools.partial(silence, function)))
             yield

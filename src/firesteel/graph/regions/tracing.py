@@ -48,6 +48,7 @@ class TracedBody:
             defined = [node for node in outer.builder.symbols.values() if not is_backward(node)]
             self._sizes = [size for size in map(value_of, defined) if isinstance(size, torch.SymInt)]
             symbols = [builder.placeholder("size", size) for size in self._sizes]
+            builder.check(outer.owed)
             self.inputs = {
                 at: self._input(example, at in active)
                 for at, example in enumerate(examples)

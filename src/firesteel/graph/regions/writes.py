@@ -52,7 +52,7 @@ def through_bases(outer: Trace, body: Run, operands: Sequence[Any], shared: Iter
         if base.requires_grad or outer.aliases[base] is not alias.root or free_symbols(_steps(alias)):
             raise UnsupportedError("a loop writes memory that it also has under another name")
         bases.setdefault(alias.root, base)
-        views[at + 1] = list(bases).index(alias.root), list(map(tuple, _steps(alias)))
+        views[at + 1] = list(bases).index(alias.root), [(step.op, step.args) for step in _steps(alias)]
     rest = [None if at + 1 in views else each for at, each in enumerate(operands)]
     return functools.partial(on_views, body, len(operands) + 1, views), [*rest, *bases.values()]
 

@@ -339,7 +339,7 @@ class HostCalls:
             return scalar, self._bind_checked(scalar.name, example, None)
         return scalar, self._bind(scalar, example)
 
-    def _bind_checked(self, name: str, example: torch.SymInt, low: int | None) -> Symbol:
+    def _bind_checked(self, name: str, example: int | torch.SymInt, low: int | None) -> Symbol:
         """Bind a number that comes from data. If the graph comes to check a lower bound, check that now, and use it."""
         assumed = lower_bound(example, None) if depends_on_data(example) else None
         if assumed is not None and (low is None or assumed > low):

@@ -141,8 +141,8 @@ def _layers(cell: Cell, gates: int, inputs: Tensor, *arguments: Any) -> tuple[Te
     """Take the arguments of `torch.lstm` and its kind: with `batch_sizes` first, or else with `batch_first` last."""
     if len(arguments) != 8:
         return None
-    batch_sizes, *arguments, batch_first = (None, *arguments) if type(arguments[2]) is bool else (*arguments, False)
-    first, parameters, has_biases, depth, dropout, is_training, is_bidirectional = arguments
+    named: Sequence[Any] = (None, *arguments) if type(arguments[2]) is bool else (*arguments, False)
+    batch_sizes, first, parameters, has_biases, depth, dropout, is_training, is_bidirectional, batch_first = named
     states = [first] if isinstance(first, Tensor) else list(first)
     directions = 1 + is_bidirectional
     if not _is_plain(inputs, *states, *parameters) or inputs.ndim != (3 if batch_sizes is None else 2):

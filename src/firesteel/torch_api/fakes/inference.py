@@ -31,6 +31,7 @@ class Fakes:
         self.symbolic = bool(scalars)
         self._cache = ShapeCache[Any]()
         self._blanks: dict[object, Any] = {}  # by their metadata, which most of a deep model's weights share
+        self.assumed: list[Any] = []  # all that `new_checks` has returned
         self._checks_seen = {id(check) for check in self._checks()}
         self._check_count = self.symbols.num_deferred_runtime_asserts if self.symbols else 0
 
@@ -111,7 +112,8 @@ class Fakes:
         self._check_count = self.symbols.num_deferred_runtime_asserts
         fresh = [check for check in self._checks() if id(check) not in self._checks_seen]
         self._checks_seen.update(map(id, fresh))
-        return [check.expr for check in fresh]
+        self.assumed += (conditions := [check.expr for check in fresh])
+        return conditions
 
     def scalar(self, expression: Any) -> Any:
         """Wrap a sympy expression as a symbolic scalar."""
