@@ -146,4 +146,4 @@ def without_invariants(loop: ir.Loop, carried_and_stacked: Collection[str]) -> S
             changing.update(written, *map(analysis.scalars_defined_by, analysis.calls_in([step])))
     if not at_most(1, loop.count) and any(map(analysis.may_fail, kernels)):  # an empty loop must not fail
         kernels = [ir.Loop(loop.index, minimum(loop.count, 1), tuple(kernels))]
-    return [*calls, *kernels, replace(loop, body=tuple(body))]
+    return [*calls, *kernels, *([replace(loop, body=tuple(body))] if body else [])]
