@@ -677,3 +677,17 @@ def case_function_mode_inside_one_graph(compile):
 
     f = compile(program, fullgraph=True)
     return [f(torch.randn(9)) for _ in CALLS]
+
+
+def case_scan_over_time_is_one_graph(compile):
+    """A recurrence that is written with torch's `scan` is captured whole."""
+    from torch._higher_order_ops.scan import scan
+
+    w = torch.randn(4, 4) / 2
+
+    def cell(state, x):
+        new = (state @ w + x).tanh()
+        return new, new.clone()
+
+    f = compile(lambda first, xs: scan(cell, first, xs), fullgraph=True)
+    return [f(torch.randn(2, 4), torch.randn(6, 2, 4)) for _ in CALLS]

@@ -121,17 +121,6 @@ def test_a_scan_over_many_lengths_is_one_more_graph():
     assert len(check(recurrence, *map(inputs, (3, 5, 6, 9)), eager=plainly(recurrence))) == 2
 
 
-@pytest.mark.slow
-def test_a_scan_agrees_with_torchs_own():
-    w = torch.randn(4, 4) / 2
-
-    def cell(state, x):
-        new = (state @ w + x).tanh()
-        return new, new.clone()
-
-    check(lambda first, xs: scan(cell, first, xs), randn((2, 4), (6, 2, 4)), verify="first")
-
-
 def test_only_the_recurrent_gemm_stays_in_each_loop():
     def program(h, xs, w):
         return scan(lambda h, x: ((h @ (w * 2) + F.linear(x, w, w[0])).tanh(), h @ w), h, xs)[1]

@@ -49,7 +49,8 @@ from firesteel.torch_api import autograd
 from firesteel.torch_api.autograd import saved_names
 
 aten = torch.ops.aten
-_LINEAR_FUNCTIONS = ("Mm", "Addmm", "Mv", "Addmv", "Embedding", "Index", "Gather")  # their derivatives are finite
+# Their derivatives are finite where the forward pass is, and code motion must see through them.
+_LINEAR_FUNCTIONS = ("MulBackward", "Mm", "Addmm", "Mv", "Addmv", "Embedding", "Index", "Gather")
 
 
 class Flow(NamedTuple):
