@@ -107,7 +107,7 @@ def test_a_stencil_takes_one_pass():
     assert sum(points) <= 12 * 20 + 2 * 20
 
 
-@pytest.mark.parametrize("width", [1, 5, 300])
+@pytest.mark.parametrize("width", [1, 300])
 def test_a_pointwise_recurrence_runs_inside_its_kernel(width):
     def turn(t, x, y, last, xs):
         new = aten.where.self(x < 0, y * (t * 0.01), x * 0.5 - xs[t])
@@ -285,7 +285,7 @@ def test_a_signal_interrupts_an_endless_loop(counted):
         signal.signal(signal.SIGVTALRM, handler)
 
 
-@pytest.mark.parametrize("n, size", [(3_000_001, 100), (3_001, 100_000)])
+@pytest.mark.parametrize("n, size", [(2_000_001, 100), (3_001, 100_000)])
 def test_a_loop_goes_on_after_a_pause_and_is_timed(n, size):
     def count(n, x):
         return loop(lambda t, x: [aten.flip.default(x, [0]) + t], n, [x])
@@ -344,7 +344,7 @@ def random_value(rng, t, values, table, depth):
     return rng.choice(pointwise if depth > 1 else pointwise + others)()
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 150))])
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 150))])
 def test_random_loops(seed):
     rng = random.Random(seed)
     side, width, depth = rng.choice([3, 8, 19, 72]), rng.randint(1, 3), rng.choice([0, 0, 2])

@@ -95,9 +95,9 @@ class KernelSet:
         self.names.add(name)
 
         infos = [kernel.info for _, kernel in body]
-        flops, moved = (
-            ("*", (_formula(parts * count), ("+", each))) for each in zip(*[(i.flops, i.bytes) for i in infos])
-        )
+        runs = _formula(parts * count)
+        flops: Formula = "*", (runs, ("+", tuple(each.flops for each in infos)))
+        moved: Formula = "*", (runs, ("+", tuple(each.bytes for each in infos)))
         code = f"for {loop.index} < {loop.count}, in {parts} parts:\n" + "\n".join(each.code for each in infos)
         symbols = ix.symbols_of(count).union(*(kernel.info_symbols for _, kernel in body))
         total, info = parts * work * count, KernelInfo(name, "loop", code, flops, moved)

@@ -27,8 +27,13 @@ def require_float(x: Lazy, *alike: Lazy | None) -> None:
     require(all(each is None or each.dtype == x.dtype for each in alike), Reason.MIXED_DTYPES)
 
 
+def python_type(value: object) -> type:
+    """The type that a number has at run time."""
+    return value.type if isinstance(value, ir.Scalar) else int if isinstance(value, Expr) else type(value)
+
+
 def _scalar_dtype(value: object) -> torch.dtype:
-    kind = value.type if isinstance(value, ir.Scalar) else int if isinstance(value, Expr) else type(value)
+    kind = python_type(value)
     require(kind in (bool, int, float), Reason.NOT_REAL)
     return {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}[kind]
 

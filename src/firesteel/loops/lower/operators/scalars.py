@@ -13,10 +13,9 @@ from typing import Any
 
 import torch
 
-from firesteel.loops import ir
 from firesteel.loops.ir.index import Expr, Index, at_most
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.operators.promotion import element
+from firesteel.loops.lower.operators.promotion import element, python_type
 from firesteel.loops.lower.terms import Formula, Term, apply
 
 _MATH = "sin", "cos", "tanh", "exp", "log", "sqrt"
@@ -42,9 +41,7 @@ def following_loops(cx: Context, function: Any, args: Sequence[Any]) -> Index | 
     """Give the value of the current node, or None if it is not such a number or only Python can compute it."""
     if not any(type(each) is Formula or (isinstance(each, Expr) and cx.symbols.follows_loops(each)) for each in args):
         return None
-    kinds = {
-        each.type if isinstance(each, ir.Scalar) else int if isinstance(each, Expr) else type(each) for each in args
-    }
+    kinds = set(map(python_type, args))
     if isinstance(cx.example, torch.SymInt):
         divides = function in (operator.floordiv, operator.mod) and kinds == {int} and at_most(1, args[1])
         return cx.symbols.known(cx.example) if function in _INTEGER or divides else None
