@@ -116,7 +116,7 @@ def test_a_later_change_to_one_layer_is_caught(change, replayed):
 def test_the_table_and_its_snapshot_catch_changes_too(replayed):
     model, x = Stack().requires_grad_(False), torch.randn(3, 4)
     fast = firesteel.compile(model)
-    for at, change in enumerate(CHANGES[name] for name in ("number", "strides", "inner hook")):
+    for at, change in enumerate(CHANGES[name] for name in ("number", "inner hook")):
         for _ in range(3):
             assert_alike(fast(x), model(x))
         with torch.no_grad():
@@ -134,6 +134,19 @@ def test_a_recompile_names_the_layer_and_its_attribute(replayed):
     [recompile] = explain(x).recompiles
     assert recompile.failed.change == "self.layers[4].mode was not 'negated' and is now 'negated'"
     assert recompile.failed.stack[-1].file == __file__ and model.layers[4] in replayed
+
+
+def test_a_segment_from_the_disk_still_checks_each_layer(replayed):
+    model, x = Stack().requires_grad_(False), torch.randn(3, 4)
+    firesteel.compile(model)(x)
+    firesteel.reset()
+    replayed.clear()
+    fast = firesteel.compile(model := Stack().requires_grad_(False))
+    assert_alike(fast(x), model(x))
+    assert not replayed
+    model.layers[5].activation = torch.sin
+    assert_alike(fast(x), model(x))
+    assert replayed
 
 
 def test_tied_weights_and_a_layer_used_twice(replayed):

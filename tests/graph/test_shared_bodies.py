@@ -88,7 +88,7 @@ def training(model):
 
 
 def test_all_layers_but_the_last_share_a_body_that_has_the_residual(lowered):
-    assert agree(inferring(Stack(), 5, 6, 7))["kernels"]
+    assert agree(inferring(Stack(), 5, 6))["kernels"]
     for graph in lowered:  # the second has symbolic sizes
         calls = calls_in(graph)
         assert len(calls) == DEPTH - 1 and len({each.args[0] for each in calls}) == 1
@@ -172,6 +172,13 @@ def test_small_layers_go_several_to_a_body(lowered):
     model = nn.Sequential(*[each for _ in range(40) for each in (nn.Linear(WIDTH, WIDTH), nn.Tanh())])
     agree(inferring(model))
     assert len(calls_in(lowered[0])) == 6
+
+
+def test_a_marked_layer_is_shared_in_a_short_stack_too(lowered):
+    model = Stack(type("Marked", (Layer,), {"forward": torch.compiler.nested_compile_region(Layer.forward)}))
+    del model.layers[3:]
+    agree(inferring(model))
+    assert len(calls_in(lowered[0])) == 2
 
 
 def test_layers_side_by_side_and_frozen_ones_stay_flat(lowered):

@@ -16,6 +16,7 @@ from firesteel.capture.interpreter.storage import Items, new_list
 from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, is_ours, is_plain, parts
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
+from firesteel.guards.sources import CallSource
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.fakes.shape_cache import UncacheableError
 
@@ -80,6 +81,9 @@ class Interface:
             return Again(list(self.crossed).index(value))
         if type(value) is Symbolic and isinstance(value.example, torch.Tensor):
             return self._cross(value, self._template_of_tensor(value))
+        if type(value) is Known and value not in self.objects:
+            if any(type(each) is CallSource and each.serial for each in value.source.walk()):
+                raise NotRepeatable  # each call would make another
         if type(value) is Virtual and value not in self.objects:
             if not is_container(value) or depth >= MOST_NESTED:
                 raise NotRepeatable

@@ -71,6 +71,7 @@ class Visit:
         self.touched_by_callouts: set[Value] = set()
         self.surroundings = Surroundings(tracer)
         self.lookups: dict[Value, Lookup] = {}  # by the bound method that each gave
+        self.unsettled: set[int] = set()  # the addresses of what it reads with pending writes, once it has returned
         self.indices: set[Known] = set()  # the module's own ints that callouts were given
         self._frame: Frame | None = None
         self._in_callout = False
