@@ -370,6 +370,7 @@ def test_a_cache_that_each_layer_updates(forward, cache, is_replayed, replayed):
     assert not is_replayed or replayed.count(model.layers[-1]) >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_inside", [False, True])
 def test_checkpoints_and_dropout(is_inside, replayed):
     def forward(self, x):

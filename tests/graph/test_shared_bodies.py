@@ -151,12 +151,14 @@ def test_checkpointed_layers_save_only_their_inputs(lowered):
     assert len(rest) == DEPTH - 2 and [each.is_floating_point() for each in first.meta["val"]] == [True, False]
 
 
+@pytest.mark.slow
 def test_the_backward_pass_is_still_cut_into_buckets(lowered, monkeypatch):
     monkeypatch.setattr(backward, "BYTES_ON_ONE_PROCESS", 1500)
     agree(training(Stack()))
     assert len(lowered) > 2 and sum(len(calls_in(graph)) for graph in lowered[1:]) == DEPTH - 1
 
 
+@pytest.mark.slow
 def test_a_hook_on_a_tensor_inside_a_layer_sees_all_of_its_gradient():
     class Keeping(Layer):
         def finish(self, y):
@@ -181,6 +183,7 @@ def test_a_marked_layer_is_shared_in_a_short_stack_too(lowered):
     assert len(calls_in(lowered[0])) == 2
 
 
+@pytest.mark.slow
 def test_layers_side_by_side_and_frozen_ones_stay_flat(lowered):
     class Heads(Stack):
         def forward(self, x):

@@ -21,6 +21,7 @@ from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.fakes.shape_cache import UncacheableError
 
 MOST_NESTED = 8  # containers, which may also hold themselves
+_STORAGES: dict[type, type] = {list: Items, dict: Table}  # any other container has a tuple
 
 
 class NotRepeatable(Exception):
@@ -169,7 +170,7 @@ def form_of_constant(value: Const) -> object:
 
 
 def is_container(value: Virtual) -> bool:
-    if value.fields or type(value.content) is not {list: Items, dict: Table}.get(value.cls, tuple):
+    if value.fields or type(value.content) is not _STORAGES.get(value.cls, tuple):
         return False
     return value.cls is not dict or all(type(key) is Const for key in parts(value)[::2])
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -57,11 +57,11 @@ def call_block(tracer: TorchTracer, module: Value, /, *args: Value, **kwargs: Va
 
 def _count_siblings(tracer: TorchTracer, module: Known) -> int:
     container = tracer.env.value_at(module.source.operands[0]) if module.source.operands else None
-    if container is None or type(members := container.obj) not in (dict, list, tuple):
+    if container is None or type(members := container.obj) not in (dict, OrderedDict, list, tuple):
         return 1
     siblings = tracer.scratch(Repeats).siblings
     if id(members) not in siblings:
-        siblings[id(members)] = Counter(map(type, list(members.values() if type(members) is dict else members)))
+        siblings[id(members)] = Counter(map(type, list(members.values() if isinstance(members, dict) else members)))
     return siblings[id(members)][type(module.obj)]
 
 
