@@ -121,6 +121,7 @@ def test_an_expert_that_does_not_exist_raises_as_in_eager():
         fast(x, torch.tensor([0, 3]))
 
 
+@pytest.mark.slow
 def test_experts_that_are_called_one_by_one_on_the_rows_that_chose_them():
     def experts(self, x, choice, shared):
         result = F.linear(x, self.stack[shared])

@@ -71,6 +71,7 @@ def test_a_large_distance_is_reported_once_with_the_worst_layer():
     assert len(caught) == 1 and firesteel.stats()["graphs_verified"] == 2
 
 
+@pytest.mark.slow
 def test_sizes_and_numbers_that_quantizing_changes_are_no_mismatch():
     layer = nn.Linear(64, 64)
 
