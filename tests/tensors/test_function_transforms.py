@@ -119,12 +119,12 @@ AROUND = {
 }
 
 
-@pytest.mark.parametrize("transformed", AROUND.values(), ids=AROUND)
-def test_a_transform_around_compiled_code_is_compiled(transformed):
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * ("twice" in name)) for name in AROUND])
+def test_a_transform_around_compiled_code_is_compiled(name):
     def scenario(compile):
         weight = torch.randn(4, 2, requires_grad=True)
         fast = compile(lambda row: ((row @ weight).tanh(), weight * 2))
-        results = [transformed(fast, torch.randn(3, 4)) for _ in range(2)]
+        results = [AROUND[name](fast, torch.randn(3, 4)) for _ in range(2)]
         return results, torch.autograd.grad(next(leaves(results[1], torch.Tensor)).sum(), weight)
 
     counts = agree(scenario, fullgraph=True)

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch._functorch import eager_transforms, pyfunctorch, utils, vmap
 from torch.utils import _pytree
 
+from firesteel.torch_api.names import required
+
 MODULES = (eager_transforms.__name__, vmap.__name__)
 CLOSURES = ("_vjp_with_argnums.<locals>.wrapper", "linearize.<locals>.jvp_fn")  # what `vjp` and `linearize` give
 
@@ -24,7 +26,7 @@ batched_inputs = vmap._process_batched_inputs
 slice_argnums = eager_transforms._slice_argnums
 replace_args = eager_transforms._replace_args
 
-_C: Any = torch._C._functorch
+_C: Any = required("_C._functorch")
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction  # which the active transforms do not see
 at_one_level = utils.enable_single_level_autograd_function  # a context that allows such a function
 without_dead_wrappers = utils.unwrap_dead_wrappers

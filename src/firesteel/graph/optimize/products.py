@@ -80,4 +80,4 @@ def _is_identity(node: Node, side: int) -> bool:
 
 
 def _is_full_of(node: Node, number: int) -> bool:
-    return node.target is aten.full.default and not isinstance(node.args[1], Node) and node.args[1] == number
+    return node.target is aten.full.default and not isinstance(node.args[1], Node) and bool(node.args[1] == number)

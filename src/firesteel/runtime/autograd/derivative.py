@@ -83,7 +83,7 @@ class Derivative:
         return EagerGraph(self.recipe()._replace(constants=constants), scalars, values, histories, held, freed_in)
 
 
-def derivative(function: Derivative, *operands: Any) -> Gradients:
+def derivative(function: Callable[..., Gradients], *operands: Any) -> Gradients:
     """The node for a call of a `Derivative`, in a captured graph."""
     return function(*operands, set())
 

@@ -79,12 +79,13 @@ def _run(
 ) -> Gradients:
     function = derivative = ctx.cluster.derivative
     try:
-        saved = [each.get() for each in values]
+        saved: Sequence[Any] = [each.get() for each in values]
     except synchronous(RuntimeError):  # only the functions that read a written or freed tensor may raise
         saved = values
     else:
         function = derivative.compiled() if are_plain(given) else derivative
-    ends = (histories or [None] * len(wanted), taps) if torch.is_grad_enabled() else ([None] * len(wanted), ())
+    unknown = [None] * len(wanted)
+    ends = (histories or unknown, taps) if torch.is_grad_enabled() else (unknown, ())
     return function(ctx.scalars, saved, derivative.recipe().constants, *ends, given, wanted, ctx.freed_in)  # type: ignore[no-any-return]
 
 

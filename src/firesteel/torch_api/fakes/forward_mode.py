@@ -99,7 +99,8 @@ def _zero_tensor(sizes: Sequence[Any], **options: Any) -> Tensor:
 def _zeros_laid_out_as(batch: Tensor, other: Tensor, *, self_num_batch_dims: int = 0) -> Tensor:
     """Make a tangent with its primal's strides and offset, behind the batch dimensions of `batch`."""
     offset = other.storage_offset()
-    sizes, strides = list(other.shape), list(other.stride())
+    sizes: list[Any] = list(other.shape)
+    strides: list[Any] = list(other.stride())
     extent = offset + last_offset(sizes, strides) + 1 if other.numel() != 0 else offset
     for size in reversed(batch.shape[:self_num_batch_dims]):
         sizes, strides, extent = [size, *sizes], [extent, *strides], extent * size
