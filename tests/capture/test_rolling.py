@@ -202,6 +202,26 @@ def test_counters_and_cached_functions_count_every_turn():
     assert graphs.operators.count("loop") == len(graphs) <= 2
 
 
+def test_each_of_several_equal_modules_adds_to_the_list_that_it_is_given():
+    class Layer(torch.nn.Module):
+        def forward(self, x, rows):
+            for row in x:
+                rows.append(row.sin())
+            return x * 2
+
+    layers = torch.nn.ModuleList(Layer() for _ in range(5))
+
+    def program(x):
+        x, rows = x * 1, []
+        for layer in layers:
+            x = layer(x, rows)
+        return torch.stack(rows)
+
+    graphs, (x, _) = Graphs(), operands(6)
+    same(graphs.compile(program)(x), program(x))
+    assert graphs.operators.count("loop") == 5
+
+
 @settings(max_examples=4)
 @given(st.integers(0, 10**6))
 def test_random_loops(seed):

@@ -20,6 +20,9 @@ ZERO, ONE = Const(0), Const(1)
 class Rows(ABC):
     """Items that are made on demand, from their position."""
 
+    def __init__(self) -> None:
+        self.token = Const(None)  # stands for them among a sequence's values, so that it is seen to have changed
+
     @abstractmethod
     def row(self, position: Value) -> Value: ...
 
@@ -61,7 +64,7 @@ class OpenItems(Items):
         self.all()
 
     def held(self) -> list[Value]:
-        return [part for part in self.parts if isinstance(part, Value)]
+        return [part if isinstance(part, Value) else part.rows.token for part in self.parts]
 
     def insert(self, position: int, item: Value) -> None:
         if position:
@@ -74,7 +77,7 @@ class OpenItems(Items):
         self._items = self.reversed_parts()  # type: ignore[assignment]
 
     def length(self) -> Value:
-        total: Value = Const(len(self.held()))
+        total: Value = Const(sum(isinstance(part, Value) for part in self.parts))
         for part in self.parts:
             total = self.tracer.apply(operator.add, total, part.length) if type(part) is Stretch else total
         return total

@@ -78,6 +78,7 @@ def roots_of(tracer: TorchTracer, frame: Frame) -> dict[Path, Place]:
     live, roots = live_slots(frame.listing, frame.index), {}
     for slot, (name, value) in enumerate(zip(frame.listing.slot_names, frame.slots)):
         if slot in live:
+            name += "'" * (name in roots)  # a comprehension's variable may hide a free one
             roots[name] = Place(value, partial(frame.slots.__setitem__, slot))
     for depth, value in enumerate(frame.stack):
         roots[f"<stack>[{depth}]"] = Place(value, partial(frame.stack.__setitem__, depth))

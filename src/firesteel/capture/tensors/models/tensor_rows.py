@@ -24,6 +24,7 @@ class TensorRows(Rows):
     """The rows of `stacks` along their first dimension. With `in_tuples`, an item has one row of each."""
 
     def __init__(self, tracer: TorchTracer, stacks: Sequence[Value], length: Value, *, in_tuples: bool = False) -> None:
+        super().__init__()
         self.tracer, self.stacks, self.length, self.in_tuples = tracer, stacks, length, in_tuples
         self.are_contiguous = True  # the items that the rows stand for
         self.taken: dict[object, Value] = {}
