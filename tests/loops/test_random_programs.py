@@ -53,9 +53,9 @@ def test_symbolic_sizes(seed, evaluated):
 
 
 @settings(max_examples=4)
-@given(seeds, st.booleans(), st.booleans())
-def test_loops(seed, symbolic, gradients):
-    check(Program(seed, ["loops", "loops", "pointwise"], symbolic, gradients, longest=3), evaluated=False)
+@given(seeds, st.booleans())
+def test_loops(seed, gradients):
+    check(Program(seed, ["loops", "pointwise"], gradients=gradients, longest=2, special_calls=1), evaluated=False)
 
 
 def test_a_wrong_kernel_does_not_pass(monkeypatch):

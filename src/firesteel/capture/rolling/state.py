@@ -84,10 +84,9 @@ def roots_of(tracer: TorchTracer, frame: Frame) -> dict[Path, Place]:
         roots[f"<stack>[{depth}]"] = Place(value, partial(frame.stack.__setitem__, depth))
     roots["<exception>"] = Place(frame.handled, _fixed)
     for table in tracer.edited:
-        for key, value in table.edits:
-            if _is_assignment(table, key, value):
-                assert value is not None
-                roots[f"{table.source}{_label(key, 0)}"] = Place(value, partial(table.set, key))
+        for key, item in table.edits:
+            if item is not None and _is_assignment(table, key, item):
+                roots[f"{table.source}{_label(key, 0)}"] = Place(item, partial(table.set, key))
     return roots
 
 
