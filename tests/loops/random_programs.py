@@ -20,6 +20,7 @@ from special_values import KINDS, with_special_values
 
 import firesteel
 from firesteel.capture.interpreter import limits
+from firesteel.capture.tensors.models import tensor_rows
 
 # In a line, a, b and c are earlier values, d and e are axes of a, k is a small count, and t is a dtype.
 # Its mark is = if it rounds as eager does, ~ if it may not, ! if it needs exact operands, and ^ if its gradient does.
@@ -270,7 +271,13 @@ class Program:
         function = namespace["program"]
         fast = firesteel.compile(function, dynamic=self.symbolic, verify="never")
         short_loops = mock.patch.multiple(limits, FEWEST_ROLLED=2, WORTH_ROLLING=[(2, 0)])  # are rolled too
-        with short_loops, programs(evaluated) as made, as_if_large() if self.seed % 2 else contextlib.nullcontext():
+        lazy_rows = mock.patch.object(tensor_rows, "MOST_UNBOUND", 2)
+        with (
+            short_loops,
+            lazy_rows,
+            programs(evaluated) as made,
+            as_if_large() if self.seed % 2 else contextlib.nullcontext(),
+        ):
             for call, (sizes, kind) in enumerate(self.calls()):
                 (want, wanted), (got, found) = (self.observe(each, sizes, call, kind) for each in (function, fast))
                 where = f"with sizes {sizes} and {kind or 'plain'} values"
