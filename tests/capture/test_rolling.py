@@ -162,6 +162,17 @@ def test_a_list_and_the_index_survive_a_graph_break_after_the_loop():
     assert "loop" in graphs.operators
 
 
+def test_a_returned_list_passes_the_first_calls_check():
+    def program(x, w):
+        return [(row @ w).tanh() for row in x]
+
+    x, w = torch.randn(130, 2, 4), torch.randn(4, 4)
+    with counting() as events:
+        same(firesteel.compile(program)(x, w), program(x, w))
+    assert (events["graphs_verified"], events["mismatches"]) == (1, 0)
+    assert events["kernels"] < 10
+
+
 def test_each_turns_tensor_gets_its_whole_gradient():
     def program(x, w, seen):
         h, states = x[0] * w, []
