@@ -19,7 +19,7 @@ from firesteel.report import logs
 
 QUICK = {"a_generator", "indexed_and_sliced", "objects_and_closures", "first_and_last_turn", "updates_in_place"}
 QUICK |= {"a_list_that_is_returned", "a_carried_float", "nested", "returns_to_go", "writes_the_last_item"}
-QUICK |= {"stacked_cells", "sinkhorn", "every_third_turn", "appends_one_tensor", "asks_for_identity"}
+QUICK |= {"sinkhorn", "every_third_turn", "appends_one_tensor", "asks_for_identity"}
 QUICK |= {"branches_on_a_carried_float", "reads_the_whole_list"}
 
 
