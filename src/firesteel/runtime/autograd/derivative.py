@@ -102,4 +102,5 @@ def traced_derivative(
     graph = function.graph(scalars, saved, constants, [None] * len(wanted), {}, set())
     ends = {graph.entries[at]: each for at, each in enumerate(histories) if each is not None and at in graph.entries}
     ends.update(zip(graph.taps, taps))
-    return graph.gradients(given, wanted), {(edge.node, edge.output_nr): each for edge, each in ends.items()}
+    edges = {(edge.node, edge.output_nr): each for edge, each in ends.items() if each.requires_grad}
+    return graph.gradients(given, wanted), edges
