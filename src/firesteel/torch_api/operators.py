@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import sys
@@ -140,11 +141,12 @@ def _composite_kernel(op: Operator, registrations: str) -> FunctionType | None:
     def call() -> None:
         examples = _ARGUMENTS | {"Tensor": torch.empty(0)}
         arguments = {each.name: examples[kind_of(each)] for each in parameters(op)}
-        sys.setprofile(stop)
-        try:
-            op._op(**arguments)
-        finally:
-            sys.setprofile(None)
+        with contextlib.suppress(RuntimeError):  # not ours, which takes an error from a hook for an interrupt
+            sys.setprofile(stop)
+            try:
+                op._op(**arguments)
+            finally:
+                sys.setprofile(None)
 
     with suppress(Exception):
         run_in_thread(lambda _: call())  # a new thread has no mode, and no profiler of the user's
