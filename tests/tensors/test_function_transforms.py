@@ -145,6 +145,12 @@ def test_around_compiled_code_a_result_is_batched_and_differentiable_only_as_in_
     assert agree(scenario, fullgraph=True)["kernels"]
 
 
+def test_many_calls_under_a_transform_take_no_snapshot_of_its_wrappers():
+    scale = torch.randn(3)
+    fast, x = firesteel.compile(lambda row: row.mul(scale).sum()), torch.randn(2, 3)
+    assert all(torch.equal(vmap(grad(fast))(x), scale.expand(2, 3)) for _ in range(80))
+
+
 def test_compiled_code_that_draws_runs_eagerly_under_a_transform():
     counts = agree(lambda compile: vmap(compile(lambda x: F.dropout(x) * 2), randomness="different")(torch.ones(4, 8)))
     assert counts["graph_breaks"] == 1

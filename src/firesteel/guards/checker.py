@@ -12,6 +12,7 @@ from firesteel.process.shield import is_only_thread
 from firesteel.report.counters import count
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import unsafe
+from firesteel.torch_api.tracing import transforms_active
 
 # In calls. Taking a snapshot costs about as much as a hundred runs of the whole table.
 FIRST_WAIT = 32
@@ -51,6 +52,8 @@ class Checker:
         return self._whole_table(*inputs)
 
     def _try_snapshot(self, inputs: tuple[Any, ...]) -> None:
+        if transforms_active():  # tensors are then wrappers, with no storage of their own to read
+            return
         try:
             check = self._take_snapshot(inputs)
         except GuardFails:
