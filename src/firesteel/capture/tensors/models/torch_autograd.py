@@ -114,6 +114,9 @@ def _require_closed_pass(tracer: TorchTracer, roots: Sequence[RecordedOp], targe
                 ends.pop(end_of_history(op.example), None)
     if ends:  # a custom function, or a region
         raise RunInCPython
+    # Were a later call to give one tensor twice, its gradient would be the sum of both.
+    others = [given.source for op, given in reached.items() if op not in outer_targets]
+    env.keep_apart([inputs[op].source for op in outer_targets], others)
     for op, given in reached.items():
         # An input with a history may have been computed from another, whose gradient then lies beyond the graph.
         if any(target is not op for target in outer_targets):
