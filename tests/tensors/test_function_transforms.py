@@ -145,6 +145,25 @@ def test_around_compiled_code_a_result_is_batched_and_differentiable_only_as_in_
     assert agree(scenario, fullgraph=True)["kernels"]
 
 
+def test_a_pullback_around_compiled_code_keeps_the_values_of_its_call():
+    def scenario(compile):
+        x, bias = torch.randn(3), nn.Parameter(torch.randn(3))
+        _, pullback = vjp(compile(lambda x: (x + bias).exp()), x)
+        x.add_(1)
+        bias.detach().add_(1)
+        return pullback(torch.ones(3))
+
+    assert agree(scenario, fullgraph=True)["kernels"]
+
+
+def test_chunks_that_draw_the_same_give_a_result_of_its_own():
+    def program(x):
+        same, noise = vmap(lambda row: (row, torch.randn(2)), randomness="same", chunk_size=2)(x)
+        return same.add_(1), noise.add_(x), x * 2
+
+    one_graph(program, torch.randn(3, 2))
+
+
 def test_many_calls_under_a_transform_take_no_snapshot_of_its_wrappers():
     scale = torch.randn(3)
     fast, x = firesteel.compile(lambda row: row.mul(scale).sum()), torch.randn(2, 3)

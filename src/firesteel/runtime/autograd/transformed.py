@@ -117,14 +117,10 @@ def _differentiate(graph: Transformable, layer: Layer, inputs: Results) -> Resul
     results = tuple(map(layer.wrap, results))
     if not tracked:
         return results
-    # Eager may save less, so the user must stay free to write the inputs.
-    kept = layer.lift([each.clone() if _may_be_written(each) else each for each in inputs])
+    # Eager may save less, so the user must stay free to write the inputs, and the weights among them.
+    kept = layer.lift([each.clone() if isinstance(each, Tensor) else each for each in inputs])
     with functorch.at_one_level():
         return tuple(_Pullback.apply((graph, results, tracked, constant), *kept))
-
-
-def _may_be_written(value: object) -> bool:
-    return isinstance(value, Tensor) and not (value.is_leaf and value.requires_grad or type(value) is not Tensor)
 
 
 class _Pullback(functorch.SingleLevelFunction):

@@ -29,6 +29,10 @@ def autograd_grad(
 
 
 def vmap(body: Run, batched: Sequence[Tensor], shared: Sequence[Any], **options: Any) -> Tensors:
+    if options["randomness"] == "same" and options["chunk_size"] is not None:
+        # torch rewinds the generator for each chunk, which no graph can. So there is one chunk, joined like many.
+        results = vmap(body, batched, shared, **options | {"chunk_size": None})
+        return tuple(torch.cat([each], dim) for each, dim in zip(results, options["out_dims"]))
     return tuple(torch.vmap(lambda *samples: tuple(body(*samples, *shared)), **options)(*batched))
 
 

@@ -188,15 +188,14 @@ def vmap(
     placed = list(zip(traced.result.leaves, _out_dims(tracer, out_dims, traced.result)))
     if any(dim is not None and not is_tensor(tracer, leaf) for leaf, dim in placed):
         raise WillRaise("a function under `vmap` gives something other than tensors")
-    draws = tracer.constant(randomness)
     results = _record(
         tracer,
         transforms.vmap,
         *traced.operands(points),
         in_dims=tuple(batched.values()),
         out_dims=tuple(dim for leaf, dim in placed if is_tensor(tracer, leaf)),
-        randomness=draws,
-        chunk_size=None if draws == "same" else tracer.constant(chunk_size),  # each chunk would draw the same
+        randomness=tracer.constant(randomness),
+        chunk_size=tracer.constant(chunk_size),
     )
     rebuilt = (next(results) if is_tensor(tracer, leaf) else Const(tracer.constant(leaf)) for leaf, _ in placed)
     return traced.result.with_leaves(tracer, rebuilt)
