@@ -4,6 +4,8 @@ import pytest
 import torch
 from graph.graph_harness import lines_with, same_as_eager
 
+import firesteel
+
 
 def basis_times(x, w):
     basis = x.new_zeros(2, 4, 4)
@@ -28,3 +30,7 @@ def test_cheaper_forms_keep_special_values(name, value):
     text = same_as_eager(program, x, w)
     products = lines_with(text, "mm") + lines_with(text, "bmm")
     assert len(products) == bool(left) and all(left in line for line in products)
+
+
+def test_an_outer_product_keeps_the_sign_of_zero():
+    assert firesteel.compile(torch.mm, verify="never")(-torch.ones(4, 1), torch.zeros(1, 4)).signbit().all()

@@ -1,6 +1,6 @@
 """Cheaper forms of the GEMMs that derivatives are full of: with seeds of ones, zero tangents and identity bases.
 
-Each keeps what a factor of 0 makes of an infinity or a NaN, and starts its sum from +0 as a GEMM does.
+Each keeps what a factor of 0 makes of an infinity or a NaN. The sign of a zero is that of most of eager's kernels.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def outer_product_by_elements(node: Node) -> NewCall | None:
     """A GEMM of depth 1 sums nothing, and can fuse with what reads it."""
     if not tensor_of(node).is_floating_point() or not equal(tensor_of(operand(node)).shape[-1], 1):
         return None
-    return NewCall(aten.add.Tensor, NewCall(aten.mul.Tensor, *node.args), 0.0)
+    return NewCall(aten.mul.Tensor, *node.args)
 
 
 @products(aten.mm.default)
