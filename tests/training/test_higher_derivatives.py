@@ -10,10 +10,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from graph.graph_harness import check, compiling, fast, leaves, same
+from graph.graph_harness import check, compiling, fast, leaves, lines_with, same
 from torch.autograd import grad
 
 import firesteel
+from firesteel.report import logs
 from firesteel.runtime.autograd.eager_graph import EagerGraph
 
 
@@ -79,6 +80,28 @@ def test_a_second_derivative_frees_what_it_frees_in_eager(program):
         return x.grad
 
     same(scenario, program)
+
+
+def test_a_derivative_copies_only_the_saved_tensors_that_the_user_can_write():
+    def scenario(function):
+        x, w = leaves((3, 4), (4, 4))()
+        (slope,) = grad(function(x, w), x, torch.ones(3, 4), create_graph=True)
+        x.data.add_(1)
+        return grad(slope.square().sum(), (x, w))
+
+    with logs.captured("post_grad_graphs") as graphs:
+        same(scenario, lambda x, w: F.silu(F.silu(x) @ w))
+    assert len(lines_with("\n".join(graphs), "copy")) == 1
+
+
+def test_a_differentiable_pass_may_run_under_a_transform():
+    def scenario(function):
+        (x,) = leaves(3)()
+        score = function(x)
+        slopes = torch.vmap(lambda scale: grad(score, x, create_graph=True)[0] * scale)(torch.arange(2.0))
+        return slopes, grad(slopes.sum(), x)
+
+    same(scenario, lambda x: x.exp().sin().sum())
 
 
 def test_an_operator_with_no_second_derivative_raises_only_when_that_is_taken():
@@ -174,6 +197,14 @@ def test_a_pass_that_leaves_the_graph_or_meets_a_hook_is_eagers():
         return plain, through_history, function(x, other)
 
     same(scenario, lambda x, y: grad((x * y).sin().sum(), x))
+
+
+def test_a_later_call_may_give_one_tensor_twice():
+    def scenario(function):
+        x, other = leaves(3, 3)()
+        return function(x, other), function(x, x)
+
+    same(scenario, lambda x, y: grad((x * y.sin()).sum(), x))
 
 
 def test_a_new_leaf_that_the_program_keeps_is_real():

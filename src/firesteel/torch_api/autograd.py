@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -25,12 +26,18 @@ backward_pass_number: Callable[[], int] = required("_C._current_graph_task_id")
 graph_is_retained: Callable[[], bool] = required("_C._autograd._get_current_graph_task_keep_graph")
 reaches_all_leaves: Callable[[], bool] = required("autograd._is_checkpoint_valid")  # it was given no `inputs`
 
+_version_of = operator.attrgetter("_version")
 _DEFAULT_BUCKET_BYTES = 25 << 20  # DistributedDataParallel's
 
 
 def version(tensor: torch.Tensor) -> int:
     """Return the tensor's version counter, or 0 for an inference tensor, which has none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(saved: Sequence[torch.Tensor]) -> list[int]:
+    """Return the version counters of tensors that autograd may save, which no inference tensor is among."""
+    return list(map(_version_of, saved))
 
 
 def set_version(tensor: torch.Tensor, count: int) -> None:
@@ -189,6 +196,16 @@ def only_autograd() -> Iterator[None]:
         with temporarily_clear_interpreter_stack(), _disable_current_modes(), _C._DisablePythonDispatcher():
             with saved_tensor_hooks_hidden(False), torch.autograd._force_original_view_tracking(False):
                 yield
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return a custom function's `apply` without the Python that looks for transforms. None may be active."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc,no-any-return]
+
+
+def node_type(function: Any) -> type:
+    """Return the class of the autograd nodes that a custom function makes."""
+    return function._backward_cls  # type: ignore[no-any-return]
 
 
 def sequence_number(function: Any) -> int:

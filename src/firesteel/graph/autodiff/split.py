@@ -96,9 +96,10 @@ class Splitter:
         self.backward = backward
         self.exposed = {*(each.node for each in traced.inputs), *map(storage_owner, results)}
         self.live: dict[Node, _LiveTensor] = {}
+        self.private = {each.node for each in traced.inputs if id(each.value) in traced.private}
         kept = backward.saved
         for at, given in enumerate(traced.inputs):
-            is_read_again = any(map(checkpoint_of, given.node.users))
+            is_read_again = given.node in self.private or any(map(checkpoint_of, given.node.users))
             if given.alias and not given.is_written and (given.alias.storage in kept or is_read_again):
                 self.live[given.node] = _LiveTensor(given.alias.storage, given.value, at)
         outputs = [each for each in traced.outputs if isinstance(each, Tensor) and traced.aliases[each].parent is None]
@@ -109,9 +110,9 @@ class Splitter:
 
     def split(self, gradients: list[Node], recorded: Mapping[Node, Arguments]) -> dict[int, SplitCluster]:
         """Return the clusters by number, but for the user's own. `recorded` has the graph from before the passes."""
-        free = {*self.live, *(each.node for each in self.traced.inputs if each.alias is None)}
-        self.saved = choose_saved(self.traced.builder, gradients, free, self.exposed)
-        self.derivation = _Derivation(self.traced.builder, recorded, self.saved, free)
+        free = {*self.live, *(each.node for each in self.traced.inputs if each.alias is None)} - self.private
+        self.saved = choose_saved(self.traced.builder, gradients, free, self.exposed, self.private)
+        self.derivation = _Derivation(self.traced.builder, recorded, self.saved | self.private, free)
         remaining = iter(gradients)
         return {
             number: self._cluster(cluster, [None if node is None else next(remaining) for node in cluster.gradients])
@@ -150,8 +151,14 @@ class Splitter:
             has_gaps=not all(is_dense(tensor_of(node)) for node in cluster.gradients if node is not None),
             reach=tuple(_reach(cluster.calls[0], slot) for slot in cluster.tangents),
         )
-        recipe = _make_recipe(cluster, needed, self.derivation, saves, held)
+        private = [at for at, each in enumerate(saves.tensors) if self._is_private(each)]
+        recipe = _make_recipe(cluster, needed, self.derivation, saves, held)._replace(private=private)
         return SplitCluster(graph, saves.scalars, saves.tensors, info, recipe, self._saved_after_write(cluster))
+
+    def _is_private(self, saved: Node | SavedLive | SavedResult) -> bool:
+        if isinstance(saved, SavedLive):
+            return any(self.live[node].position == saved.position for node in self.private)
+        return isinstance(saved, Node)
 
     def _subgraph(self, outputs: list[Node], tangents: list[Node]) -> tuple[list[Node], list[Node], list[Node]]:
         """Return the saved scalars and tensors that a backward graph reads, and its nodes in the order to run them."""
@@ -392,7 +399,7 @@ def _make_recipe(
 ) -> Recipe:
     """Translate a cluster's calls, and the `nodes` that they need, into data that refers to no graph."""
     constants: list[Tensor] = []
-    recipe = Recipe([], [], [], [], [], constants)
+    recipe = Recipe([], [], [], [], [], [], constants)
     values: dict[Node, Ref] = {}
     layouts: dict[TensorLayout, int] = {}
     histories = {edge: (0, at) for at, edge in enumerate(cluster.upstream)}

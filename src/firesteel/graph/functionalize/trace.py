@@ -90,6 +90,7 @@ class Trace:
         self.writers: set[Node] = set()  # the captured calls that write an input
         self.ran_backward = False  # a pass inside the graph may have freed some of autograd's functions
         self.shell_edges: dict[tuple[GradFn, int], Tensor] = {}  # of a traced `Derivative`, and the inputs behind them
+        self.private: set[int] = set()  # the ids of its inputs that nothing can write, even after the call
         self.timeline: list[tuple[int, Stack]] = []  # autograd's sequence number at each captured call
 
     @staticmethod
@@ -189,6 +190,8 @@ def _record_call(traced: Trace, node: Node, args: Args, kwargs: Mapping[str, Any
         raise UnsupportedError(f"{node.name} acts on autograd's graph")
     traced.ran_backward |= node.target is autograd_grad
     if node.target is derivative:
+        function, _, saved, *_ = args
+        traced.private = {id(saved[at]) for at in function.recipe().private}
         gradients, traced.shell_edges = traced_derivative(*args)
         return gradients
     example = captured_value(node)

@@ -76,6 +76,7 @@ class Recipe(NamedTuple):
     calls: list[tuple[Operator, Any, Any, Any]]  # (op, args, kwargs, result), with a `ShellSpec` for each tensor
     results: list[tuple[int, int]]  # the histories of the cluster's results
     taps: list[Tap]
+    private: Sequence[int]  # the positions of the saved tensors that the user cannot reach, and so cannot write
     constants: Sequence[Tensor]
 
 

@@ -33,9 +33,10 @@ from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import copy_with_strides, same_addresses
 from firesteel.torch_api import autograd
-from firesteel.torch_api.autograd import autocast_disabled, graph_is_retained, is_ordinary, version
+from firesteel.torch_api.autograd import autocast_disabled, graph_is_retained, is_ordinary
 
 _NO_HOOKS = contextlib.nullcontext()
+_LASTING = (type(None), autograd.node_type(taps.Tapped))  # the histories of leaves and of taps never change
 _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
 
@@ -85,8 +86,8 @@ class Compiled(torch.autograd.Function):
             ctx.result_types = [(result.shape, result.dtype, result.device) for result in results]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved, *history_only)
-        ctx.layouts = list(map(_layout_of, saved))
-        ctx.versions = list(map(version, saved))
+        ctx.layouts = _layouts_of(saved)
+        ctx.versions = autograd.versions(saved)
         return results
 
     @staticmethod
@@ -104,6 +105,9 @@ class Compiled(torch.autograd.Function):
         return None, *_gradients(ctx, cluster, gradients)
 
 
+_apply_compiled = autograd.direct_apply(Compiled)
+
+
 def _gradients(ctx: Any, cluster: CompiledCluster, gradients: Gradients) -> Gradients:
     """Serve a pass with the backward graph, with the compiled derivative, or else with eager's functions."""
     info = cluster.info
@@ -113,7 +117,9 @@ def _gradients(ctx: Any, cluster: CompiledCluster, gradients: Gradients) -> Grad
     is_partial = taps.is_partial(ctx, wanted)
     if isinstance(unpacked := _unpack(ctx, wanted), list):
         return _eager_graph(ctx, unpacked, is_partial).gradients(gradients, wanted)
-    saved = list(map(_restore_layout, unpacked, ctx.layouts))
+    saved: Sequence[Tensor] = unpacked[: len(ctx.layouts)]
+    if _layouts_of(saved) != ctx.layouts:
+        saved = list(map(_restore_layout, saved, ctx.layouts))
     held = {}
     if torch.is_grad_enabled():
         held = {at: unpacked[position] for at, position in info.held.items()}
@@ -216,7 +222,7 @@ def _run_compiled(ctx: Any, backward: Run, saved: Sequence[Tensor], gradients: G
         patterns = tuple(map(_stride_pattern, gradients))
         if (layouts := cluster.eager_layouts.get(patterns)) is None:  # only eager's kernels can tell
             eager = _eager_graph(ctx, saved).gradients(gradients, [True] * len(info.routes))
-            layouts = [_layout_of(x) if x is not None and x.layout == torch.strided else None for x in eager]
+            layouts = [_layouts_of([x])[0] if x is not None and x.layout == torch.strided else None for x in eager]
             cluster.eager_layouts[patterns] = layouts
             if info.has_custom_op:  # which must not be called twice
                 return eager
@@ -253,11 +259,11 @@ def attach_backward(
     histories = None  # of the tensors upstream, for a second derivative to reach
     history_only = []  # results that are saved without their memory
     if isinstance(cluster, CompiledCluster) and cluster.info.saves:
-        histories = [each if each.is_leaf or taps.is_tap(each) else current_history(each) for each in upstream]
+        histories = [each if type(each.grad_fn) in _LASTING else current_history(each) for each in upstream]
         history_only = [results[at] for at, position in cluster.info.held.items() if position >= len(saved)]
     try:
         with _saving_without_memory(history_only) if history_only else _NO_HOOKS:
-            return Compiled.apply((cluster, results, scalars, saved, history_only, histories), *upstream)
+            return _apply_compiled((cluster, results, scalars, saved, history_only, histories), *upstream)
     except synchronous(Exception) as error:
         if autograd.has_saved_tensor_hooks():  # a checkpoint ends its recomputation by raising from one
             raise Escaping(error) from None
@@ -302,13 +308,13 @@ def current_history(tensor: Tensor) -> Tensor:
 # Backward graphs have fixed layouts, while those of eager follow the gradients that arrive
 
 
-def _layout_of(tensor: Tensor) -> _Layout:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+def _layouts_of(tensors: Sequence[Tensor]) -> list[_Layout]:
+    return [(each.shape, each.stride(), each.dtype, each.device) for each in tensors]
 
 
 def _restore_layout(saved: Tensor, layout: _Layout) -> Tensor:
     """Give a saved tensor the layout that kernels rely on, after an unpack hook or an assignment to `.data`."""
-    if _layout_of(saved) == layout:
+    if _layouts_of([saved]) == [layout]:
         return saved
     sizes, strides, dtype, device = layout
     if saved.shape != sizes:

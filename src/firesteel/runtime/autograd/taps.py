@@ -18,6 +18,7 @@ from firesteel.runtime.autograd.derivative import Gradients
 from firesteel.runtime.autograd.eager_graph import SECOND_TIME, FreedValue, LazyValue, SavedValue, junction
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import autograd
+from firesteel.torch_api.functorch import is_transformed
 
 
 def asked_for(ctx: Any) -> list[bool]:
@@ -36,7 +37,30 @@ def are_plain(gradients: Gradients) -> bool:
     """Tell whether compiled code can take these gradients, in the thread's present modes."""
     tensors = [each for each in gradients if each is not None]
     is_plain = all(autograd.is_ordinary(each) and each.layout == torch.strided for each in tensors)
-    return is_plain and not autograd.in_anomaly_or_forward_mode()
+    return is_plain and not autograd.in_anomaly_or_forward_mode() and not is_transformed()
+
+
+class _Saved:
+    """What a cluster saved. Its taps may need that after the cluster's own node has let go of it."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = [each if each.is_leaf else each.detach() for each in tensors]
+        self._versions = autograd.versions(tensors)
+
+    def free(self) -> None:
+        self._tensors = []
+
+    def intact(self) -> list[Tensor] | None:
+        """Return the tensors with no history, or None if one has been written or freed."""
+        if autograd.versions(self._tensors) != self._versions:
+            return None
+        return [each.detach() if each.requires_grad else each for each in self._tensors]
+
+    def lazy(self) -> list[LazyValue]:
+        """Return values that raise only for the functions which read a written or freed tensor."""
+        if not self._tensors:
+            return [FreedValue(SECOND_TIME)] * len(self._versions)
+        return list(map(SavedValue, self._tensors, self._versions))
 
 
 def differentiable_gradients(
@@ -48,13 +72,13 @@ def differentiable_gradients(
     if not all(each.requires_grad for each in histories):
         return None
     node.freed_in = set() if node.freed_in is None else node.freed_in
-    values = [SavedValue(each if each.is_leaf else each.detach()) for each in saved]
+    values = _Saved(saved)
     if (tapped := node.tapped and node.tapped()) is not None:
         if (taps := _taps_of(tapped)) is None:
             return None
     elif any(tap.held is None for tap in cluster.derivative.recipe().taps):
         with autograd.saved_tensor_hooks_hidden():
-            tapped = Tapped.apply((node, values, held), *histories)[0].grad_fn
+            tapped = _apply_tapped((node, values, held), *histories)[0].grad_fn
         node.tapped = weakref.ref(tapped)
         taps = _taps_of(tapped) or ()
     else:
@@ -71,26 +95,18 @@ def _taps_of(tapped: Any) -> Sequence[Tensor] | None:
 
 def _run(
     ctx: Any,
-    values: Sequence[LazyValue],
+    values: _Saved,
     histories: Sequence[Tensor],
     taps: Sequence[Tensor],
     given: Gradients,
     wanted: Sequence[bool],
 ) -> Gradients:
-    function = derivative = ctx.cluster.derivative
-    try:
-        saved: Sequence[Any] = [each.get() for each in values]
-    except synchronous(RuntimeError):  # only the functions that read a written or freed tensor may raise
-        saved = values
-    else:
-        function = derivative.compiled() if are_plain(given) else derivative
+    derivative, intact = ctx.cluster.derivative, values.intact()
+    function = derivative.compiled() if intact is not None and are_plain(given) else derivative
+    saved = values.lazy() if intact is None else intact
     unknown = [None] * len(wanted)
     ends = (histories or unknown, taps) if torch.is_grad_enabled() else (unknown, ())
     return function(ctx.scalars, saved, derivative.recipe().constants, *ends, given, wanted, ctx.freed_in)  # type: ignore[no-any-return]
-
-
-def is_tap(tensor: Tensor) -> bool:
-    return type(tensor.grad_fn).__name__ == "TappedBackward"
 
 
 class Tapped(torch.autograd.Function):
@@ -114,6 +130,9 @@ class Tapped(torch.autograd.Function):
             if (theirs := _meet(ctx, mine)) is None:
                 return (None,) * len(ctx.needs_input_grad)
         return None, *_through_taps(ctx, theirs, *mine)
+
+
+_apply_tapped = autograd.direct_apply(Tapped)
 
 
 def partner_of(node: Any) -> Any:
@@ -144,6 +163,6 @@ def _through_taps(tapped: Any, given: Gradients, at_taps: Gradients, taps: Seque
     if not autograd.graph_is_retained() and not is_partial(tapped, wanted):
         reached = [tap for tap, each in zip(tapped.cluster.derivative.recipe().taps, at_taps) if each is not None]
         if any(tap.frees for tap in reached) or any(each is not None for each in given):
-            tapped.values = [FreedValue(SECOND_TIME)] * len(tapped.values)
+            tapped.values.free()
             tapped.freed_in.add(autograd.backward_pass_number())
     return found
