@@ -81,5 +81,22 @@ def test_sizes_and_numbers_that_quantizing_changes_are_no_mismatch():
 
     x = torch.randn(64, 64)
     fast = firesteel.compile(function, quantize="int4")
-    assert len(fast(x)[0]) == len(function(x)[0]) != len(fast(x)[0])
+    first, second = fast(x), fast(x)
+    assert len(first[0]) == len(second[0]) != len(function(x)[0]) and first[2] == second[2]
     assert firesteel.stats()["graphs_verified"]
+
+
+@pytest.mark.parametrize("returns_a_view", [False, True])
+def test_the_first_call_writes_what_later_calls_do(returns_a_view):
+    layer = nn.Linear(64, 64)
+
+    def function(x, cache, log):
+        cache[1:] = y = layer(x)
+        log.append(y * 2)
+        return cache[1] if returns_a_view else y[0]
+
+    fast, x = firesteel.compile(function, quantize="int4"), torch.randn(2, 64)
+    first, second = [(fast(x, cache, log), cache, log) for cache, log in ((torch.ones(3, 64), []) for _ in range(2))]
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert (first[0]._base is first[1]) == returns_a_view
+    assert firesteel.stats()["segments_verified"] == 1 and not torch.allclose(first[1][1:], layer(x), atol=1e-3)

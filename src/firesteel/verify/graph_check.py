@@ -60,6 +60,7 @@ class GraphCheck:
         artifact, parts = self._artifact, self._parts
         with_forward = lambda forward: artifact.load({**parts, "forward": forward}) if "forward" in parts else forward
         self._quantized = record.quantized and QuantizedCheck(record.quantized, record.generate_code, with_forward)
+        self.is_quantized = bool(self._quantized and record.options.quantize)
         # Most calls that real Python checks need none of these.
         self._reference = reference = functools.cache(lambda: aten.compile_captured(captured))
         self._load_reference = functools.cache(lambda: reference().load())

@@ -185,6 +185,10 @@ class _CheckedCall(FirstCall):
             if difference is None and (comparison := call.compare(real, expected)).verdict is Verdict.WRONG:
                 difference = comparison.difference
         if difference is None:
+            if check.graph_check and check.graph_check.is_quantized:  # so real Python's values are another model's
+                if can_replace and _identities(outputs).isdisjoint(_identities(actual.inputs.values())):
+                    return self._adopt_rehearsal(rehearsed, actual)
+                self._adopt_writes(actual)
             _give_compiled_values(actual.outputs, matcher.real_outputs, self.operands)
             returned = matcher.visited[len(left_in_heap) :]
             replaces = can_replace and _prefers_rehearsed(returned, left_in_heap, actual.inputs.values())
@@ -217,12 +221,15 @@ class _CheckedCall(FirstCall):
         return None if fault is None else _Conclusion(partial(graph_check.failed, fault))
 
     def _adopt_rehearsal(self, result: tuple[Any], actual: RunResult) -> _Conclusion:
-        """Make the rehearsal's writes for real. The real run went another way, since it was not told of compiling."""
+        """Make the rehearsal's writes for real. The real run was in float, or was not told of compiling."""
         for shadow in self.heap.shadows.values():
             shadow.commit()
+        self._adopt_writes(actual)
+        return _Conclusion(self.check.passed, result)
+
+    def _adopt_writes(self, actual: RunResult) -> None:
         for at, values in actual.inputs.items():
             _overwrite(self.operands[at], values)
-        return _Conclusion(self.check.passed, result)
 
     def _differs(self, difference: Difference) -> _Conclusion:
         if self.call.other_threads_have_run():
