@@ -76,6 +76,8 @@ def host() -> Machine:
     if triple.startswith(("aarch64", "arm64")):
         reported = dict.fromkeys(ARM_EXTENSIONS, False) | reported | {"neon": True, "fp-armv8": True}
         reported["dotprod"] |= "asimddp" in current_platform().processor().features
+    if reported.get("avx512f") and not reported.get("avx512vnni"):  # as a hypervisor may have it
+        reported["avxvnni"] = False  # which has no form for the widest registers
     features = frozenset(name for name, present in reported.items() if present)
     for machine in GENERIC.values():
         if machine.features <= features:
