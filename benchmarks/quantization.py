@@ -59,7 +59,9 @@ def rounded(values, bits, group, searches=False):
     if bits == 4 and not searches:
         scales = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8
         return ((groups / scales).nan_to_num_(0).round_().clamp_(-8, 7) * scales).view_as(values)
-    codes, scales = (rounding._to_nibbles if bits == 4 else rounding._to_bytes)(groups)
+    codes, scales = (
+        rounding._to_nibbles(groups.clone(), groups.clone()) if bits == 4 else rounding._to_bytes(groups.clone())
+    )
     return (codes * scales).view_as(values)
 
 

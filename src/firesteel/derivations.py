@@ -7,7 +7,7 @@ stored graph is filed under their checksums.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,6 +30,11 @@ class _Derivation:
     source: bytes
     operands: tuple[_Origin, ...]
     is_packed: bool
+    key: Key
+
+    def origins(self, results: Any) -> list[_Origin]:
+        items = range(len(list(leaves(results, Tensor))))
+        return [_Origin(prologue.key_of(self.key, item), _Derived(self, item)) for item in items]
 
 
 class _Derived(NamedTuple):
@@ -63,11 +68,15 @@ def as_weights(weights: Sequence[Tensor]) -> tuple[list[Tensor], tuple[str, ...]
     return aliases, checksums
 
 
-def derive(callee: Callable[..., Made], *args: Any, **kwargs: Any) -> Made:
-    """Call an operator, or a function of the runtime."""
+def derive(callee: Callable[..., Made], args: Sequence[Any], kwargs: Mapping[str, Any], like: Made) -> Made:
+    """Call an operator or a function of the runtime, unless another graph has the results. `like` has their nesting."""
     printer = _StepPrinter()
-    printer.lines.append(f"return {printer.writer.call(callee, args, kwargs)}")
-    return printer.finish(callee(*args, **kwargs))
+    derivation = printer.finish(printer.writer.call(callee, args, kwargs))
+    found = [prologue.find(each.key) for each in derivation.origins(like)] if derivation else [None]
+    made = callee(*args, **kwargs) if any(each is None for each in found) else like
+    if any(made is each for each in leaves(args, Tensor)):
+        return made
+    return _with_origins(derivation, made, Tensor.detach)
 
 
 def derive_traced(compute: Callable[[], Made], pages: HugePages | None = None) -> Made:
@@ -75,8 +84,14 @@ def derive_traced(compute: Callable[[], Made], pages: HugePages | None = None) -
     printer = _StepPrinter()
     with Intercepting(printer.call):
         made = compute()
-    printer.lines.append(f"return {printer.writer.format(list(leaves(made, Tensor)))}")
-    return printer.finish(made, pages)
+    derivation = printer.finish(printer.writer.format(list(leaves(made, Tensor))), is_packed=pages is not None)
+    return _with_origins(derivation, made, pages.copy_of if pages else Tensor.detach)
+
+
+def keep_packed(constant: Tensor, packed: Tensor, unpack: Callable[[Tensor], Tensor]) -> None:
+    """While `packed` lives, later graphs unpack a constant that is dear to derive. `unpack` must hold no tensor."""
+    if (origin := _origin_of(constant)) and isinstance(origin.what, _Derived) and _origin_of(packed):
+        prologue.share_packed(origin.key, vars(packed)["held"], unpack)
 
 
 class _StepPrinter:
@@ -107,26 +122,32 @@ class _StepPrinter:
             self.lines.append(f"[{', '.join(map(self._define, results))}] = {call}")
         return results
 
-    def finish(self, made: Made, pages: HugePages | None = None) -> Made:
-        """Give each tensor in `made` its origin, or put an equal one that another graph has in its place."""
+    def finish(self, returned: str, *, is_packed: bool = False) -> _Derivation | None:
+        """Return None if something that the step reads has no origin."""
         operands = tuple(filter(None, self._operands.values()))
-        place = pages.copy_of if pages else Tensor.detach
         if self.writer.live or len(operands) < len(self._operands):
-            return map_leaves(place, made, Tensor)  # type: ignore[no-any-return]
-        source = (self.writer.header() + function("run", list(self._operands), self.lines)).encode()
-        derivation = _Derivation(source, operands, is_packed=pages is not None)
-        key = prologue.step_key(source, [each.key for each in operands], derivation.is_packed)
-        items = iter(range(len(list(leaves(made, Tensor)))))
+            return None
+        body = [*self.lines, f"return {returned}"]
+        source = (self.writer.header() + function("run", list(self._operands), body)).encode()
+        key = prologue.step_key(source, [each.key for each in operands], is_packed)
+        return _Derivation(source, operands, is_packed, key)
 
-        def with_origin(tensor: Tensor) -> Tensor:
-            item = next(items)
-            if (held := prologue.find(key, item)) is None:
-                held = prologue.share(key, item, place(tensor))
-            alias = held.detach()  # another graph may number the weights otherwise
-            vars(alias).update(origin=_Origin(prologue.key_of(key, item), _Derived(derivation, item)), held=held)
-            return alias
 
-        return map_leaves(with_origin, made, Tensor)  # type: ignore[no-any-return]
+def _with_origins(derivation: _Derivation | None, made: Made, place: Callable[[Tensor], Tensor]) -> Made:
+    """Give each tensor in `made` its origin, or put an equal one that another graph has in its place."""
+    if derivation is None:
+        return map_leaves(place, made, Tensor)  # type: ignore[no-any-return]
+    origins = iter(derivation.origins(made))
+
+    def with_origin(tensor: Tensor) -> Tensor:
+        origin = next(origins)
+        if (held := prologue.find(origin.key)) is None:
+            held = prologue.share(origin.key, place(tensor))
+        alias = held.detach()  # another graph may number the weights otherwise
+        vars(alias).update(origin=origin, held=held)
+        return alias
+
+    return map_leaves(with_origin, made, Tensor)  # type: ignore[no-any-return]
 
 
 def without_weights(artifact: Artifact) -> Artifact | None:

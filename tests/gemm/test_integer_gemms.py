@@ -24,6 +24,7 @@ from firesteel.report.counters import counts
 from firesteel.runtime.ops import quantized
 from firesteel.targets.cpu.compile import compile_program
 from firesteel.targets.cpu.gemm import autotune, microkernel
+from firesteel.targets.cpu.gemm.packing import PackedLayout
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -344,6 +345,17 @@ def test_without_an_instruction_codes_are_multiplied_as_floats(monkeypatch):
     monkeypatch.setattr(microkernel, "MICROKERNELS", floats)
     weights, scales = codes(20, 64, bits=4), powers_of_two(20, 2)
     run_natively(lambda *x: quantized_mm(*x, weights, scales, bits=4), [codes(5, 64), powers_of_two(5, 1)], HOST)
+
+
+@given(st.sampled_from([int8, uint8]), st.sampled_from([1, 2, 4]), st.sampled_from([4, 8]), st.data())
+def test_packed_codes_can_be_unpacked(dtype, kr, bits, data):
+    batch, columns, steps, kc = (data.draw(st.integers(1, most)) for most in (2, 40, 5, 6))
+    layout = PackedLayout(uint8 if bits == 4 else dtype, kr, 16, 2 * kr * kc, 8 // bits)
+    weights = codes(batch, columns, 2 * kr * steps, bits=bits)
+    packed = layout.pack_tensor(weights.mT[:, None]).clone(memory_format=torch.contiguous_format)
+    before = packed.clone()
+    assert torch.equal(layout.unpack_tensor(packed, sizes=weights.shape, dtype=int8), weights)
+    assert torch.equal(packed, before)
 
 
 # The real instructions' assembly

@@ -1,6 +1,7 @@
 """`quantize=`: every form of layer becomes integer kernels, and stays near the float model."""
 
 import copy
+import gc
 import math
 import pickle
 from unittest import mock
@@ -15,6 +16,7 @@ from torch import nn
 import firesteel
 from firesteel.errors import OptionError
 from firesteel.report import logs
+from firesteel.runtime import prologue
 from firesteel.runtime.ops import rounding
 from firesteel.runtime.ops.quantized import dequantize, hadamard
 
@@ -111,6 +113,38 @@ def test_experts(quantize):
     model, x = Weights(experts, stack=(3, 32, 64)).bfloat16(), torch.randn(6, 64).bfloat16()
     choice, offsets = torch.tensor([2, 2, 0, -1, 1, 0]), torch.tensor([2, 2, 6], dtype=torch.int32)
     assert_all_quantized(explained(model, x, choice, offsets, quantize=quantize), products=5)
+
+
+def by_groups(x: torch.Tensor, stack: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    result, start = torch.zeros(x.shape[0], stack.shape[2]), 0
+    for expert, end in enumerate(offsets.tolist()):
+        result[start:end] = x[start:end] @ stack[expert]
+        start = end
+    return result
+
+
+def clipped(x: torch.Tensor, stack: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    result, start = torch.zeros(x.shape[0], stack.shape[2]), 0
+    for expert, end in enumerate(offsets.tolist()):
+        result[start:end] = (x[start:end] @ stack[expert]).clamp(-7, 7)
+        start = end
+    return result
+
+
+def test_a_custom_operator_is_quantized_if_it_acts_as_grouped_mm():
+    for function in (by_groups, clipped):
+        op = torch.library.custom_op(f"experts::{function.__name__}", function, mutates_args=())
+        op.register_fake(lambda x, stack, offsets: x.new_empty(x.shape[0], stack.shape[2]))
+
+    def experts(self, x, offsets):
+        x = x * (1 if torch.compiler.is_compiling() else 1.0)  # which keeps such operators in the graph
+        ops = torch.ops.experts
+        return ops.by_groups(x, self.plain.mT, offsets=offsets), ops.clipped(x, self.other, offsets)
+
+    model = Weights(experts, plain=(3, 32, 64), other=(3, 64, 32))
+    found = explained(model, torch.randn(6, 64), torch.tensor([2, 2, 5]))
+    assert found.types == {"plain": "int8", "other": "float32"}
+    assert found.errors[0] > 1e-3 and not found.result[0][5].any()
 
 
 def test_an_expert_that_does_not_exist_raises_as_in_eager():
@@ -248,10 +282,23 @@ def test_codes_and_factors_give_back_the_weight(outputs, depth, bits, size):
     weight = torch.randn(outputs + 20, depth, generator=torch.Generator().manual_seed(depth)) * size
     weight[:outputs] = 0
     factors = rounding.input_factors(weight)
-    codes, scales = rounding.quantize_matrix(weight, factors, bits=bits)
+    codes, scales = rounding.quantize_matrices([weight], factors, bits=bits)
     again = (hadamard(dequantize(codes, scales), block=rounding.block_for(depth)) * factors)[:, :depth]
     assert not again[:outputs].any() and error(again, weight) < {4: 0.12, 8: 0.01}[bits]
     assert codes.min() >= (-8 if bits == 4 else -127) and int(codes.max()) < 1 << bits - 1
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_a_later_graph_rounds_no_weight_again_and_no_second_copy_stays(quantize):
+    model, known = nn.Sequential(nn.Linear(64, 40), nn.ReLU(), nn.Linear(40, 24)), set(prologue._shared)
+    fast, x = firesteel.compile(model, quantize=quantize, dynamic=False), torch.randn(3, 64)
+    whole = fast(x)
+    gc.collect()
+    assert not [key for key in prologue._shared.keys() - known if prologue.find(key).shape == (40, 64)]
+    with mock.patch.object(rounding, "_chunks", wraps=rounding._chunks) as chunks:
+        torch.testing.assert_close(fast(x[:1]), whole[:1])
+    rounded = [call.args[0][0] for call in chunks.call_args_list if call.kwargs["buffers"] == 2]
+    assert len(rounded) == 2 and firesteel.stats()["graphs_verified"] == 2  # each layer's sample, for its error
 
 
 # The options

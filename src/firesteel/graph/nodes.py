@@ -37,7 +37,7 @@ from firesteel.torch_api.symbolic import depends_on_data, statically_known_true
 aten = torch.ops.aten
 _OWN_OPERATORS = frozenset(
     [attend, attend_backward, hadamard, quantize_rows, quantized_mm, quantized_convolution]
-    + [rounding.input_factors, rounding.quantize_matrix, rounding.channel_factors, rounding.quantize_filters]
+    + [rounding.input_factors, rounding.quantize_matrices, rounding.channel_factors, rounding.quantize_filters]
 )
 
 

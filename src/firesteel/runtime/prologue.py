@@ -78,18 +78,27 @@ def step_key(source: bytes, operands: Sequence[Key], is_packed: bool) -> Key:
     return key_of(source, operands, is_packed)
 
 
-_shared: dict[tuple[Key, int], weakref.ref[Tensor]] = {}
+# A WeakValueDictionary runs Python as an entry dies, and so could drop an interrupt.
+_shared: dict[Key, weakref.ref[Tensor]] = {}
+_packed: dict[Key, tuple[weakref.ref[Tensor], Callable[[Tensor], Tensor]]] = {}
 
 
-def find(key: Key, item: int) -> Tensor | None:
-    reference = _shared.get((key, item))
-    return reference and reference()  # type: ignore[return-value]
+def find(key: Key) -> Tensor | None:
+    """Return a constant that this process still has, as it is or packed."""
+    if (reference := _shared.get(key)) and (tensor := reference()) is not None:
+        return tensor
+    if (entry := _packed.get(key)) and (packed := entry[0]()) is not None:
+        return share(key, entry[1](packed))
+    return None
 
 
-def share(key: Key, item: int, tensor: Tensor) -> Tensor:
-    # A WeakValueDictionary runs Python as an entry dies, and so could drop an interrupt.
-    _shared[key, item] = weakref.ref(tensor, functools.partial(_shared.pop, (key, item)))
+def share(key: Key, tensor: Tensor) -> Tensor:
+    _shared[key] = weakref.ref(tensor, functools.partial(_shared.pop, key))
     return tensor
+
+
+def share_packed(key: Key, packed: Tensor, unpack: Callable[[Tensor], Tensor]) -> None:
+    _packed[key] = weakref.ref(packed, functools.partial(_packed.pop, key)), unpack
 
 
 def run_prologue(
@@ -110,15 +119,7 @@ def run_prologue(
     values: dict[Result, Tensor] = {}
     readers: Counter[Result] = Counter()
     needed: set[int] = set()
-    pending = list(wanted)
-    while pending:
-        if isinstance(result := pending.pop(), Result):
-            readers[result] += 1
-            if (found := find(keys[result.step], result.item)) is not None:
-                values[result] = found
-            elif result.step not in needed:
-                needed.add(result.step)
-                pending += [each for each in steps[result.step].operands if isinstance(each, Result)]
+    pending: list[Weight | Result | Tensor] = list(wanted)
 
     def take(operand: Weight | Result | Tensor) -> Tensor:
         if not isinstance(operand, Result):
@@ -128,11 +129,19 @@ def run_prologue(
 
     pages = HugePages()
     with bypassing_modes(), torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        while pending:
+            if isinstance(result := pending.pop(), Result):
+                readers[result] += 1
+                if (found := find(operand_key(result))) is not None:
+                    values[result] = found
+                elif result.step not in needed:
+                    needed.add(result.step)
+                    pending += steps[result.step].operands
         for at in sorted(needed):
             source, operands, is_packed = steps[at]
             for item, tensor in enumerate(leaves(_function(source)(*map(take, operands)), Tensor)):
                 if readers[result := Result(at, item)] and result not in values:
-                    values[result] = share(keys[at], item, pages.copy_of(tensor) if is_packed else tensor)
+                    values[result] = share(operand_key(result), pages.copy_of(tensor) if is_packed else tensor)
         return list(map(take, wanted))
 
 

@@ -66,9 +66,13 @@ def fold_constants(builder: GraphBuilder) -> None:
             return builder.constants[str(node.target)]
         if failed.isdisjoint(node.all_input_nodes):
             with suppress(RuntimeError, IndexError, ValueError):
-                value = derive(cast(Any, node.target), *args, **kwargs)
+                value = derive(cast(Any, node.target), args, kwargs, value_of(node))
                 has_layout = is_tensor(node) and not is_view(node)
-                return derive(with_strides, value, tensor_of(node).stride()) if has_layout else value
+                return (
+                    derive(with_strides, (value, tensor_of(node).stride()), {}, tensor_of(node))
+                    if has_layout
+                    else value
+                )
         failed.add(node)
         return None
 

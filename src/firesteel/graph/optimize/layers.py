@@ -7,15 +7,20 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.fx import Node
 
+from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import equal, is_contiguous, same_sizes
 from firesteel.graph.nodes import is_view, named_arguments, op_name, storage_owner
+from firesteel.graph.optimize.freezing import evaluate
 from firesteel.support.fx_nodes import args_of, is_tensor, meta, operand, tensor_of
+from firesteel.support.interrupts import suppress
+from firesteel.torch_api import operators
 
 aten = torch.ops.aten
 _REARRANGING = frozenset({"t", "transpose", "permute", "view", "expand", "squeeze", "unsqueeze", "alias", "detach"})
+_INDICES = torch.int32, torch.int64
 _PRODUCTS = frozenset({"mm", "addmm", "mv", "addmv", "bmm", "baddbmm"})
 
 
@@ -32,6 +37,7 @@ class Linear(NamedTuple):
     beta: Any = 1
     experts: Callable[..., Tensor] | None = None  # of the sizes of `x`, the number of experts and `choice`
     choice: Node | None = None
+    zeroes_the_rest: bool = False  # the rows past the last offset
 
 
 class Convolution(NamedTuple):
@@ -60,12 +66,15 @@ def label_of(weight: Node) -> str:
     return ", ".join(name.removesuffix(".weight") for name in names_of(weight))
 
 
-def find_layers(graph: fx.Graph) -> Iterator[Layer]:
-    for node in graph.nodes:
+def find_layers(builder: GraphBuilder) -> Iterator[Layer]:
+    for node in builder.graph.nodes:
         name = op_name(node)
-        if not (name and is_tensor(node) and tensor_of(node).is_floating_point() and node.users):
+        if not (is_tensor(node) and tensor_of(node).is_floating_point() and node.users):
             continue
-        if name in _PRODUCTS and node.target is getattr(aten, name).default:
+        if not name:
+            if layer := _custom_experts(builder, node):
+                yield layer
+        elif name in _PRODUCTS and node.target is getattr(aten, name).default:
             if layer := _linear(node, is_on_the_left=False) or _linear(node, is_on_the_left=True):
                 yield layer
         elif name == "_grouped_mm" and _is_weight(weight := operand(node, 1)):
@@ -140,9 +149,43 @@ def _choice_in(source: Node) -> Node | None:
         return None
     if is_tensor(indices[0]):
         index = tensor_of(indices[0])
-        if index.dtype not in (torch.int32, torch.int64) or not (index.ndim < 2 or is_contiguous(tensor_of(source))):
+        if index.dtype not in _INDICES or not (index.ndim < 2 or is_contiguous(tensor_of(source))):
             return None
     return indices[0]
+
+
+def _custom_experts(builder: GraphBuilder, node: Node) -> Linear | None:
+    """Match a custom operator that does what `grouped_mm` does. Only one that just computes has stayed in the graph."""
+    if not isinstance(op := node.target, operators.Operator) or operators.python_kernel(op) is None:
+        return None
+    if len(node.args) != 3 or node.kwargs or not all(map(is_tensor, node.args)):
+        return None
+    x, weight, offsets = args_of(node)
+    rows, stack, ends, result = map(tensor_of, (x, weight, offsets, node))
+    if not (_is_weight(weight) and storage_owner(weight).op == "get_attr" and stack.is_cpu and stack.numel()):
+        return None
+    if (rows.ndim, stack.ndim) != (2, 3) or not rows.dtype == stack.dtype == result.dtype:
+        return None
+    count, depth, outputs = stack.shape
+    fits = same_sizes([*rows.shape, *ends.shape, *result.shape], [rows.shape[0], depth, count, rows.shape[0], outputs])
+    if fits and ends.dtype in _INDICES and evaluate(builder, _is_grouped_mm, weight, op=op, index=ends.dtype):
+        return Linear(node, weight, x, True, experts=_by_offsets, choice=offsets, zeroes_the_rest=True)
+    return None
+
+
+def _is_grouped_mm(stack: Tensor, *, op: operators.Operator, index: torch.dtype) -> bool:
+    """Try an operator on rows of very different sizes, in uneven groups. Its loop over the offsets cannot be traced."""
+    count, depth, _ = stack.shape
+    experts = torch.tensor([0, 0, count // 2, count - 1, count - 1, count - 1], device="cpu")
+    sizes = torch.tensor([[1e-2], [1e2], [1], [1e2], [1], [1e-2], [1]], device="cpu")
+    x = (torch.randn(7, depth, generator=torch.Generator().manual_seed(0), device="cpu") * sizes).to(stack.dtype)
+    products = [row @ stack[expert] for row, expert in zip(x, experts)]
+    expected = torch.stack([*products, torch.zeros_like(products[0])]).double()
+    with suppress(Exception):
+        errors = op(x, stack, experts.bincount(minlength=count).cumsum(0).to(index)) - expected
+        rounding = max(4 * torch.finfo(stack.dtype).eps, 1e-4)
+        return bool((errors.norm(dim=1) <= rounding * expected.norm(dim=1)).all())
+    return False
 
 
 # The expert of each row of `x`, whose leading sizes are `rows`

@@ -44,7 +44,7 @@ def name_weights(captured: fx.GraphModule, inputs: Sequence[Node], *, trains: bo
 
 
 def quantize(builder: GraphBuilder, options: Options) -> None:
-    layers = list(find_layers(builder.graph))
+    layers = list(find_layers(builder))
     kept = {layer.node: reason for layer in layers if (reason := _reason_to_keep(layer, options))}
     candidates = [layer for layer in layers if layer.node not in kept]
     head = _head_among(candidates)

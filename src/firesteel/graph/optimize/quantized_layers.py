@@ -132,7 +132,7 @@ class Rewriter:
 
     def _matrices(
         self, family: Sequence[Layer], bits: Sequence[int], gain: Node | None = None
-    ) -> tuple[Node, dict[int, list[Node]]]:
+    ) -> tuple[Node, dict[int, tuple[Node, Node]]]:
         """Return the input's factors, and for each number of bits, the codes and the scales of all such layers."""
         b = self.builder
         if (key := (*map(weight_key, family), *bits)) not in self._shared:  # the first gain serves any later use
@@ -140,13 +140,10 @@ class Rewriter:
                 self._hoist(layer.weight)
             weights = list(map(self.weight_of, family))
             factors = b.call(rounding.input_factors, *weights, gain=gain)
-            pairs = [self._pair(rounding.quantize_matrix, each, factors, bits=n) for each, n in zip(weights, bits)]
-            alike = {n: [pair for pair, own in zip(pairs, bits) if own == n] for n in dict.fromkeys(bits)}
-            self._shared[key] = factors, {n: [self._cat(parts) for parts in zip(*each)] for n, each in alike.items()}
+            alike = {n: [weight for weight, own in zip(weights, bits) if own == n] for n in dict.fromkeys(bits)}
+            pairs = {n: self._pair(rounding.quantize_matrices, each, factors, bits=n) for n, each in alike.items()}
+            self._shared[key] = factors, pairs
         return self._shared[key]
-
-    def _cat(self, parts: Sequence[Node]) -> Node:
-        return self.builder.call(aten.cat.default, list(parts)) if parts[1:] else parts[0]
 
     # Linear layers
 
@@ -182,9 +179,11 @@ class Rewriter:
         products = self._products(family, b.reshape(x, [math.prod(rows), depth]), bits, in_groups, experts)
         results: dict[Node, Node] = {}
         for n, product in products.items():
+            if first.zeroes_the_rest:
+                product = self._record(_zeros_past, product, self._current(first.choice))
             members = [layer for layer, own in zip(family, bits) if own == n]
             if has_bias := len(members) > 1 and all(map(_has_plain_bias, members)):  # so that it is one epilogue
-                product = b.call(aten.add.Tensor, product, self._cat([self._bias_of(layer) for layer in members]))
+                product = b.call(aten.add.Tensor, product, b.call(aten.cat.default, list(map(self._bias_of, members))))
             end = 0
             for layer in members:
                 start, end = end, end + matrix_sizes(layer)[0]
@@ -264,6 +263,10 @@ def _has_plain_bias(layer: Linear) -> bool:
     bias = layer.bias
     is_plain = bias is None or (bias.op == "get_attr" and tensor_of(bias).shape == matrix_sizes(layer)[:1])
     return is_plain and layer.alpha == layer.beta == 1
+
+
+def _zeros_past(rows: Tensor, offsets: Tensor) -> Tensor:
+    return rows.where(torch.arange(rows.shape[0], device="cpu")[:, None] < offsets[-1], 0)
 
 
 def _patches(x: Tensor, window: list[int], stride: list[int], padding: list[int], dilation: list[int]) -> Tensor:

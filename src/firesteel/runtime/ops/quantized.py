@@ -100,14 +100,14 @@ def hadamard(x: Tensor, *, block: int) -> Tensor:
     """
     if is_fake(x):
         return x.new_empty(x.shape)
-    return (x.reshape(-1, block) @ _sylvester(block).to(x.device)).view(x.shape)
+    return (x.reshape(-1, block) @ sylvester(block).to(x.device)).view(x.shape)
 
 
 @functools.cache
-def _sylvester(size: int) -> Tensor:
+def sylvester(size: int) -> Tensor:
     if size == 1:
         return torch.ones(1, 1, dtype=torch.float32, device="cpu")
-    half = _sylvester(size // 2)
+    half = sylvester(size // 2)
     return torch.cat([torch.cat([half, half], 1), torch.cat([half, -half], 1)])
 
 

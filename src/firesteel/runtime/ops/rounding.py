@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from firesteel.runtime.ops.quantized import LARGEST_CODE, dequantize, hadamard, scale_for
+from firesteel.runtime.ops.quantized import LARGEST_CODE, dequantize, hadamard, scale_for, sylvester
 from firesteel.torch_api.tracing import is_fake
 
 GRAIN, BLOCK = 32, 64  # a depth is padded to a multiple of the first, and rotated in blocks of one of the two
@@ -42,23 +43,29 @@ def input_factors(*weights: Tensor, gain: Tensor | None = None) -> Tensor:
     padded = padded_depth(depth)
     if is_fake(weights[0]):
         return weights[0].new_empty(padded, dtype=torch.float32)
-    power = torch.stack([_channel_power(rows) for weight in weights for rows in _chunks(weight)]).sum(0)
+    squares = (spare.copy_(rows).square_() for rows, (spare,) in _chunks(weights, depth, buffers=1))
+    power = functools.reduce(torch.add, map(_channel_power, squares))
     factors = torch.nn.functional.pad(_equalizing(power, gain), [0, padded - depth], value=1.0)
     return factors * factors.new_tensor(_signs(padded)) / block_for(depth)
 
 
-def quantize_matrix(weight: Tensor, factors: Tensor, *, bits: int) -> tuple[Tensor, Tensor]:
-    """Return codes and scales: a float32 scale for each row of 8 bits, or a bfloat16 one for each block of 4."""
-    *outer, depth = weight.shape
+def quantize_matrices(weights: Sequence[Tensor], factors: Tensor, *, bits: int) -> tuple[Tensor, Tensor]:
+    """Return the codes of weights that are laid end to end, and their scales.
+
+    A row of 8 bits has one float32 scale, and a row of 4 bits has a bfloat16 scale for each block.
+    """
+    _, *outer, depth = weights[0].shape
+    outer = [sum(map(len, weights)), *outer]
     padded, block = padded_depth(depth), block_for(depth)
     groups, dtype = (1, torch.float32) if bits == 8 else (padded // block, torch.bfloat16)
-    codes = weight.new_empty((*outer, padded), dtype=torch.int8)
-    scales = weight.new_empty((*outer, groups), dtype=dtype)
-    if not is_fake(weight):
-        done = 0
-        for rows in _chunks(weight):
-            rotated = _rotated(rows, factors)
-            results = _to_bytes(rotated) if bits == 8 else _to_nibbles(rotated.view(-1, block))
+    codes = weights[0].new_empty((*outer, padded), dtype=torch.int8)
+    scales = weights[0].new_empty((*outer, groups), dtype=dtype)
+    if not is_fake(codes):
+        done, divisors = 0, (factors * block).reciprocal()
+        for rows, (spare, rotated) in _chunks(weights, padded, buffers=2):
+            spare[:, :depth], spare[:, depth:] = rows, 0
+            blocks = torch.mm(spare.mul_(divisors).view(-1, block), sylvester(block), out=rotated.view(-1, block))
+            results = _to_bytes(rotated) if bits == 8 else _to_nibbles(blocks, spare.view_as(blocks))
             for whole, part in zip((codes, scales), results):
                 whole.flatten(0, -2)[done : done + len(rows)] = part.view(len(rows), -1)
             done += len(rows)
@@ -71,21 +78,16 @@ def _signs(count: int) -> list[int]:
     return [1 - 2 * (pow(channel + 2, 65537, 2**31 - 1) & 1) for channel in range(count)]
 
 
-def _chunks(weight: Tensor) -> list[Tensor]:
-    matrices = weight.unbind() if weight.ndim > 2 else [weight]
-    return [rows for matrix in matrices for rows in matrix.split(max(1, CHUNK // weight.shape[-1]))]
+def _chunks(weights: Sequence[Tensor], width: int, buffers: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield some rows at a time, with float32 buffers to work in. Fresh memory would cost more than the arithmetic."""
+    matrices = [matrix for weight in weights for matrix in (weight.unbind() if weight.ndim > 2 else [weight])]
+    height = min(max(1, CHUNK // width), max(map(len, matrices)))
+    memory = matrices[0].new_empty((buffers, height, width), dtype=torch.float32)
+    return ((rows, memory[:, : len(rows)]) for matrix in matrices for rows in matrix.split(height))
 
 
-def _rotated(rows: Tensor, factors: Tensor) -> Tensor:
-    block = block_for(rows.shape[-1])
-    if missing := len(factors) - rows.shape[-1]:
-        rows = torch.nn.functional.pad(rows, [0, missing])
-    return hadamard(rows.float() * (factors * block).reciprocal(), block=block)
-
-
-def _channel_power(rows: Tensor) -> Tensor:
+def _channel_power(squares: Tensor) -> Tensor:
     """Each row has a scale of its own, so all rows count alike."""
-    squares = rows.float().square()
     return (scale_for(squares.sum(-1), 1).reciprocal().unsqueeze(-2) @ squares).squeeze(-2)
 
 
@@ -102,20 +104,22 @@ def _equalizing(power: Tensor, gain: Tensor | None = None) -> Tensor:
 
 
 def _to_bytes(rows: Tensor) -> tuple[Tensor, Tensor]:
-    scales = scale_for(rows.abs().amax(-1, keepdim=True), LARGEST_CODE)
-    return (rows * scales.reciprocal()).round_(), scales
+    """Round the rows in place, and return them with their scales."""
+    scales = scale_for(torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True)), LARGEST_CODE)
+    return rows.mul_(scales.reciprocal()).round_(), scales
 
 
-def _to_nibbles(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """Fit a scale by least squares to each trial's codes, and keep the best. Its sign lets the extreme use -8."""
+def _to_nibbles(groups: Tensor, spare: Tensor) -> tuple[Tensor, Tensor]:
+    """Round in place, at the best scale that least squares fits to a trial. Its sign lets the extreme use -8."""
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     extreme = scale_for(torch.maximum(high, -low), 1).copysign(high + low)
-    unit = groups * extreme.reciprocal()
+    unit = groups.mul_(extreme.reciprocal())
     best, step = torch.zeros_like(extreme), torch.ones_like(extreme)
     for code in TRIED_EXTREMES:
-        trial = (unit * code).round_().clamp_(-8, 7)
-        overlap = (trial * unit).sum(-1, keepdim=True)
-        fitted = overlap / trial.square_().sum(-1, keepdim=True)
+        trial = torch.mul(unit, code, out=spare).round_().clamp_(-8, 7)
+        power = torch.linalg.vector_norm(trial, dim=-1, keepdim=True).square_()
+        overlap = trial.mul_(unit).sum(-1, keepdim=True)
+        fitted = overlap / power
         best, step = torch.fmax(best, overlap * fitted), fitted.where(overlap * fitted > best, step)
     scales = (step * extreme).bfloat16()
     return unit.mul_(extreme / scales).round_().clamp_(-8, 7), scales
@@ -128,7 +132,7 @@ def channel_factors(filters: Tensor, *, groups: int) -> Tensor:
     """Return what each channel of the image is multiplied by."""
     if is_fake(filters):
         return filters.new_empty(groups * filters.shape[1], dtype=torch.float32)
-    power = _channel_power(filters.reshape(groups, len(filters) // groups, -1))
+    power = _channel_power(filters.reshape(groups, len(filters) // groups, -1).float().square())
     return _equalizing(power.view(groups, filters.shape[1], -1).sum(-1)).flatten()
 
 
@@ -165,11 +169,12 @@ def rounding_error(weight: Tensor, *, bits: int, groups: int | None) -> float:
     if groups is None:
         matrix = weight if weight.ndim == 2 else weight[:, :: len(weight)].flatten(0, 1)
         rows = matrix[:: -(-len(matrix) // SAMPLE_ROWS)].float()
-        factors = input_factors(weight)
-        error = dequantize(*quantize_matrix(rows, factors, bits=bits)) - _rotated(rows, factors)
-        exact = rows / factors[: rows.shape[1]].abs() / math.sqrt(block_for(rows.shape[1]))
+        factors, depth = input_factors(weight), rows.shape[1]
+        exact = rows / factors[:depth]
+        rounded = hadamard(dequantize(*quantize_matrices([rows], factors, bits=bits)), block=block_for(depth))
+        error = rounded[:, :depth] - exact
     else:
         exact = _equalized(weight, channel_factors(weight, groups=groups))
-        error = dequantize(*_to_bytes(exact)) - exact
+        error = dequantize(*_to_bytes(exact.clone())) - exact
     typical = exact.abs().mean(-1, keepdim=True) * math.sqrt(math.pi / 2)
     return float((error / scale_for(typical, 1)).square_().mean().sqrt())

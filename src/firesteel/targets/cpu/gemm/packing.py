@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -79,6 +79,18 @@ class PackedLayout(NamedTuple):
             words = words[::2] | words[1::2] << 4
         of_words = PackedLayout(self.word, 1, self.nr, self.kc and self.kc // terms)
         return of_words._arrange(words.view(*codes.shape[:-1], -1).mT)
+
+    def unpack_tensor(self, packed: torch.Tensor, *, sizes: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Undo `pack_tensor` for a stack of codes or scales, whose `sizes` end in the columns and the depth."""
+        *_, columns, depth = sizes
+        batch, padded = len(packed), round_up(columns, self.nr)
+        blocks = packed.view(batch, -1).split((self.kc or depth) // (self.kr * self.codes_per_element) * padded, 1)
+        words = torch.cat([block.view(batch, padded // self.nr, -1, self.nr).mT for block in blocks], -1)
+        words = words.flatten(1, 2)[:, :columns]
+        if self.codes_per_element == 2:
+            return torch.stack([words, words >> 4], -1).view(-1).view(dtype).bitwise_and_(15).sub_(8).view(sizes)
+        values = words.clone(memory_format=torch.contiguous_format).view(-1).view(dtype).view(sizes)
+        return values if dtype == self.dtype else values.bitwise_xor_(-128)
 
     def _arrange(self, matrices: torch.Tensor) -> torch.Tensor:
         if missing := -matrices.shape[3] % self.nr:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from firesteel.derivations import derive_traced
+from firesteel.derivations import derive_traced, keep_packed
 from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
@@ -58,11 +59,20 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
         buffer = replace(source.buffer, name=name, dtype=matrices.dtype, sizes=(count, size), strides=(size, 1))
         return ir.View(buffer, (count, size), (size, 1)), layout
 
+    def keep(source: ir.View, panels: ir.View, layout: PackedLayout) -> None:
+        """Rounding weights takes ten times as long as unpacking their codes, which the model's next graph will want."""
+        whole, view = constants[source.buffer.name], tensor_of(source).mT
+        is_all_of_it = view.nbytes == whole.nbytes == whole.untyped_storage().nbytes()
+        if is_all_of_it and view.shape == whole.shape and view.is_contiguous() and whole.is_contiguous():
+            unpack = partial(layout.unpack_tensor, sizes=whole.shape, dtype=whole.dtype)
+            keep_packed(whole, constants[panels.buffer.name], unpack)
+
     def scale_panels(view: ir.View, nr: int) -> ir.View:
         if (key := (view, nr)) not in packed:
             layout = PackedLayout(view.buffer.dtype, 1, nr)
             sizes = -1, 1, *map(static, view.sizes[-2:])
             packed[key] = stored(view, lambda: (layout.pack_tensor(tensor_of(view).reshape(sizes)), layout))
+            keep(view, *packed[key])
         return packed[key][0]
 
     def prepacked(step: ir.Contract, gemm: PlannedGemm) -> ir.Contract:
@@ -75,6 +85,8 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
             return step
         if (key := (*rights, plan)) not in packed:
             packed[key] = stored(rights[0], lambda: prepack(plan, joined(rights)))
+            if is_quantized:
+                keep(rights[0], *packed[key])
         whole, layout = packed[key]
         count, size = whole.sizes
         bounds = 0, *plan.axes.siblings, count
