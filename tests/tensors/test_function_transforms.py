@@ -77,6 +77,16 @@ def test_is_one_graph(program):
     assert firesteel.stats()["kernels"] and not firesteel.stats()["graphs_run_as_captured"]
 
 
+def test_reverse_mode_is_compiled_in_inference_mode():
+    def scenario(compile):
+        with torch.inference_mode():
+            results = compile(lambda x: (jacrev(torch.cumsum)(x, 0) * 2, grad(torch.dot)(x, x), x + 1))(torch.randn(3))
+        return results, [each.is_inference() for each in results]
+
+    counts = agree(scenario, fullgraph=True)
+    assert counts["kernels"] and not counts["graphs_run_as_captured"]
+
+
 def test_zero_tangents_and_bases_meet_infinities_as_in_eager():
     def program(x, w):
         return jacfwd(lambda x: x @ w)(x), jvp(lambda x: x * w[0] + x @ w, (x,), (torch.ones(3),))

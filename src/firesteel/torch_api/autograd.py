@@ -45,6 +45,15 @@ def set_version(tensor: torch.Tensor, count: int) -> None:
         _C._autograd._unsafe_set_version_counter((tensor,), (count,))
 
 
+def as_normal_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Make a tensor that has a version counter, in the memory of an inference tensor."""
+    geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+    with torch.inference_mode(False):
+        normal = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage(), *geometry)
+    set_version(normal, 0)
+    return normal
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor's base if it is a view, and otherwise the tensor itself."""
     return tensor if tensor._base is None else tensor._base

@@ -103,6 +103,7 @@ class CallForward:
     result_count: int
     disables_autocast: bool
     enters_inference_mode: bool
+    normal_results: tuple[ResultRef, ...] = ()  # which eager makes outside inference mode, as `torch.func.grad` does
 
 
 @record

@@ -263,15 +263,17 @@ class WrapperPlanner:
     def _call_forward(self) -> ir.CallForward:
         inference = torch.is_inference_mode_enabled()
         kinds = {storage.inference for storage in self.result_storages.values()}
-        changes_mode = bool(kinds - {inference})
-        if changes_mode and (kinds != {True} or self._with_grad):
+        normal = [at for at, storage in self.result_storages.items() if not storage.inference]
+        enters_mode = True in kinds and not inference
+        if (enters_mode and normal) or (kinds - {inference} and self._with_grad):
             raise UnsupportedError("only some of the graph runs in inference mode")
         arguments = [
             ir.Untracked(ref) if each.is_written and not each.counts_a_write and not inference else ref
             for ref, each in self._inputs.items()
         ]
         is_autocast = any(enabled for enabled, _ in self._traced.start.autocast)
-        return ir.CallForward(arguments, len(self.results), is_autocast, changes_mode)
+        converted = tuple(map(ir.ResultRef, normal)) if inference else ()
+        return ir.CallForward(arguments, len(self.results), is_autocast, enters_mode, converted)
 
     def _in_grad_modes(self, call: ir.CallForward, without_grad: list[ir.WrapperStep]) -> list[ir.WrapperStep]:
         grad = self._traced.start.grad

@@ -126,9 +126,11 @@ class _WrapperPrinter(_ValuePrinter):
         match step:
             case ir.CheckWritable(inputs, with_history):
                 return [self.call(check_history_writable if with_history else check_writable, inputs)]
-            case ir.CallForward(arguments, result_count, disables_autocast, enters_inference_mode):
+            case ir.CallForward(arguments, result_count, disables_autocast, enters_inference_mode, normal_results):
                 results = tuple(map(ir.ResultRef, range(result_count)))
                 lines = self._assign(results, f"forward({self.arguments(arguments)})")
+                for each in normal_results:
+                    lines += self._assign(each, self.call(autograd.as_normal_tensor, (each,)))
                 if disables_autocast:
                     lines = block(f"with {self.call(autograd.autocast_disabled)}", lines)
                 return block("with torch.inference_mode()", lines) if enters_inference_mode else lines
