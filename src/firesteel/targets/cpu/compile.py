@@ -27,6 +27,7 @@ from firesteel.runtime.cpu.binding import ANY, Expected, NativeCode
 from firesteel.runtime.ops.functional import update
 from firesteel.support.trees import leaves
 from firesteel.targets import host
+from firesteel.targets.cpu.append_fusion import fuse_appends
 from firesteel.targets.cpu.executor import launch_table
 from firesteel.targets.cpu.executor.assembler import Assembler
 from firesteel.targets.cpu.executor.cpython_entry import cpython_binding
@@ -52,7 +53,7 @@ def compile_program(program: ir.Program, options: Options, target: machine.Machi
     program = schedule_loops(program, target) if has_regions else program
     if options.mode.startswith("max-autotune"):
         program = tune(program, target, lambda each: compile_program(each, replace(options, mode="default"), target))
-    program = pack_constants(program, target)
+    program = fuse_appends(pack_constants(program, target), target)
     program = pack_ahead_of_loops(program, target) if has_regions else program
     kernels = KernelSet(target, options)
     with timed("codegen"):

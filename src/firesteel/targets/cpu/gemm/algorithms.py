@@ -16,11 +16,12 @@ from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Attention, AttentionGradients, Axes, GemmLike, QuantizedMatmul
 from firesteel.support.records import record
-from firesteel.targets.cpu.gemm import blocked, quantized, skinny, winograd
+from firesteel.targets.cpu.gemm import blocked, flash_decoding, quantized, skinny, winograd
 from firesteel.targets.cpu.gemm.blocking import GemmPlan
 from firesteel.targets.cpu.gemm.direct_convolution import Im2colOperand, emit_depthwise, emit_direct
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter
 from firesteel.targets.cpu.gemm.flash_attention import BackwardEmitter, ForwardEmitter
+from firesteel.targets.cpu.gemm.flash_decoding import AppendingAttention, DecodingEmitter
 from firesteel.targets.cpu.gemm.packing import PackedLayout
 from firesteel.targets.cpu.gemm.skinny import gemv_rows
 from firesteel.targets.cpu.kernel import KernelBuilder
@@ -102,7 +103,9 @@ def emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
         return BackwardEmitter(k, step.contraction, views, extras).emit()
     assert step.epilogue is not None
     epilogue = Epilogue(Point.start(k, step.epilogue))
-    if isinstance(step.contraction, Attention):
+    if isinstance(step.contraction, AppendingAttention | Attention):
+        if isinstance(step.contraction, AppendingAttention) or flash_decoding.suits(step, k.machine):
+            return DecodingEmitter(k, step.contraction, views, epilogue, extras).emit()
         return ForwardEmitter(k, step.contraction, views, epilogue, *extras).emit()
     planned = PlannedGemm.of(step, k.machine)
     assert planned is not None, f"no algorithm for {step.contraction}"

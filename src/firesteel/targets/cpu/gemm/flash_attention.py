@@ -39,7 +39,7 @@ SMALLEST_SCALE = 1e-3  # that the range check counts on
 Operands = Sequence[KernelView | None]
 
 
-def _head(view: KernelView, item: IntValue, head: IntValue) -> Matrix:
+def head_of(view: KernelView, item: IntValue, head: IntValue) -> Matrix:
     """One head's rows. An axis of size 1 broadcasts."""
     by_item, by_head, by_row = (0 if is_one(size) else stride for size, stride in zip(view.sizes[:3], view.strides))
     return Matrix(view.pointer + (item * by_item + head * by_head), by_row)
@@ -55,7 +55,7 @@ class _Queries(NamedTuple):
     is_slow: Condition
 
     def of(self, view: KernelView) -> Matrix:
-        return _head(view, self.item, self.head)
+        return head_of(view, self.item, self.head)
 
 
 class AttentionEmitter:
@@ -167,7 +167,7 @@ class ForwardEmitter(AttentionEmitter):
                 seen = k.pick(queries.is_slow, self._keys_eager_reads(top + rows), k.min(top + rows, self.keys))
             with k.loop(0, k.max(seen, 1), self.key_block, runs=True) as first:
                 length = k.min(seen - first, self.key_block)
-                keys, values = (_head(each, item, key_head).at(first) for each in (self.key, self.value))
+                keys, values = (head_of(each, item, key_head).at(first) for each in (self.key, self.value))
                 block = _Keys(first, length, keys, values)
 
                 def by_gemm() -> None:
@@ -185,10 +185,10 @@ class ForwardEmitter(AttentionEmitter):
     def _is_out_of_range(self, queries: _Queries, key_head: IntValue) -> SSAValue:
         check = RangeCheck(self.k, self.dtype)
         keys = self.k.pick(self.is_gemv, 0, self.keys)
-        check.scan(_head(self.value, queries.item, key_head), keys, self.value_width)
+        check.scan(head_of(self.value, queries.item, key_head), keys, self.value_width)
         if self.node.causal and (self.node.adds_fill or self.node.fill != -math.inf):
             check.scan(queries.of(self.query).at(queries.top), queries.rows, self.width, self.query_key_limit)
-            check.scan(_head(self.key, queries.item, key_head), keys, self.width, self.query_key_limit)
+            check.scan(head_of(self.key, queries.item, key_head), keys, self.width, self.query_key_limit)
         return check.failed
 
     def _keys_eager_reads(self, queries: IntValue) -> IntValue:
@@ -246,9 +246,9 @@ class ForwardEmitter(AttentionEmitter):
         first = k.select(is_last, 0, block.first + self.key_block)
         length = k.min(self.keys - first, self.key_block)
         with_keys, with_values = self.packed_keys.prefetcher, self.packed_values.prefetcher
-        with_keys.urgent.rows(_head(self.key, item, key_head).at(first), length, width, width)
-        with_keys.rows(_head(self.query, item, head), k.select(is_last, queries.rows, 0), width, width)
-        with_values.rows(_head(self.value, item, key_head).at(first), length, self.value_width, block.length)
+        with_keys.urgent.rows(head_of(self.key, item, key_head).at(first), length, width, width)
+        with_keys.rows(head_of(self.query, item, head), k.select(is_last, queries.rows, 0), width, width)
+        with_values.rows(head_of(self.value, item, key_head).at(first), length, self.value_width, block.length)
 
     def _finish(self, queries: _Queries) -> None:
         """Divide the totals by the sums of the weights, and run the epilogue."""
@@ -317,24 +317,24 @@ class BackwardEmitter(AttentionEmitter):
                 self._begin_keys(job, first, count)
                 following = _Job(*unravel(k.min(position + 1, stop - 1), [batch, groups, self.parts]))
                 self._meet_queries(job, following, first, count, is_slow)
-                block_of = lambda view: _head(view, job.item, job.group).at(first)
+                block_of = lambda view: head_of(view, job.item, job.group).at(first)
                 _write_sums(k, self.key_sums, block_of(self.grad_key), count, self.width, False)
                 _write_sums(k, self.value_sums, block_of(self.grad_value), count, self.value_width, False)
 
     def _query_part(self, job: _Job, head: IntValue) -> Matrix:
-        return _head(self.grad_query, job.item, head * self.parts + job.part)
+        return head_of(self.grad_query, job.item, head * self.parts + job.part)
 
     def _key_head(self, view: KernelView, job: _Job) -> Matrix:
-        return _head(view, job.item, job.group // self.shares)
+        return head_of(view, job.item, job.group // self.shares)
 
     def _is_out_of_range(self, job: _Job) -> SSAValue:
         check = RangeCheck(self.k, self.dtype)
         check.scan(self._key_head(self.key, job), self.keys, self.width, self.query_key_limit)
         check.scan(self._key_head(self.value, job), self.keys, self.value_width)
         with self.k.loop(job.group * self.group_size, (job.group + 1) * self.group_size) as head:
-            check.scan(_head(self.query, job.item, head), self.queries, self.width, self.query_key_limit)
-            check.scan(_head(self.grad_output, job.item, head), self.queries, self.value_width)
-            check.scan(_head(self.logsumexp, job.item, head), self.queries, 1)
+            check.scan(head_of(self.query, job.item, head), self.queries, self.width, self.query_key_limit)
+            check.scan(head_of(self.grad_output, job.item, head), self.queries, self.value_width)
+            check.scan(head_of(self.logsumexp, job.item, head), self.queries, 1)
         return check.failed
 
     def _begin_keys(self, job: _Job, first: IntValue, count: IntValue) -> None:
@@ -360,7 +360,7 @@ class BackwardEmitter(AttentionEmitter):
                 rows = k.min(self.queries - top, self.query_block)
                 wanted = k.select(k.value(first).eq(0), rows, 0)
                 for (gemm, width), view in zip(gemms, (self.query, self.grad_output)):
-                    block = _head(view, following.item, following.group * self.group_size + member).at(top)
+                    block = head_of(view, following.item, following.group * self.group_size + member).at(top)
                     gemm.prefetcher.urgent.rows(block, wanted, width, width)
                 self._block_gradients(job, _Queries(job.item, head, top, rows, is_slow), first, count)
 

@@ -48,6 +48,22 @@ class Scores(NamedTuple):
         scores = self.where_visible(b, row, column, scores, self.fill)
         return scores if seen is None else b.select(seen, scores, -math.inf)
 
+    def highest(self, b: IRBuilder, row: IntValue, least: SSAValue) -> SSAValue:
+        """The highest score in each lane of a row. It skips a NaN, which the sum of the weights then carries."""
+        maximum = b.variable(b.splat(least, b.machine.lanes(least.dtype)))
+        with b.loop(0, self.columns, maximum.value.lanes) as column:
+            maximum.value = b.max(self.load(b, row, column), maximum.value)
+        return maximum.value
+
+    def exponentiate(self, b: IRBuilder, row: IntValue, shift: SSAValue, sums: SSAValue) -> SSAValue:
+        """Replace a row's dot products by `exp(score - shift)`, and add those to the lanes of `sums`."""
+        total = b.variable(sums)
+        with b.loop(0, self.columns, sums.lanes) as column:
+            vector = _exp(self.load(b, row, column) - shift)
+            b.store(self.dots.row(row) + column, vector)
+            total.value += vector
+        return total.value
+
     def where_visible(
         self, b: IRBuilder, row: IntValue, column: IntValue, vector: SSAValue, otherwise: SSAValue | float
     ) -> SSAValue:
@@ -77,27 +93,40 @@ def online_softmax(b: IRBuilder, scores: Scores, state: SoftmaxState, width: Int
     highest = Matrix(b.stack(dtype, room * lanes), lanes)
     maxima = b.stack(dtype, room)
     with b.loop(0, scores.rows, runs=True) as row:
-        maximum = b.variable(b.splat(b.select(resumes, b.load(state.maxima + row), -math.inf), lanes))
-        with b.loop(0, scores.columns, lanes) as column:
-            maximum.value = b.max(scores.load(b, row, column), maximum.value)  # skips a NaN, which the sum then carries
-        b.store(highest.row(row), maximum.value)
+        so_far = b.select(resumes, b.load(state.maxima + row), -math.inf)
+        b.store(highest.row(row), scores.highest(b, row, so_far))
     with b.loop(0, scores.rows, lanes, runs=True) as row:
         b.store(maxima + row, _fold_rows(b, highest, row, b.max))
     with b.loop(0, scores.rows, runs=True) as row:
         new_maximum = b.load(maxima + row)
-        shift = b.max(new_maximum, torch.finfo(dtype).min)  # a hidden row must not compute -inf - -inf
+        shift = _shift(new_maximum)
         weight = b.variable(b.value(0.0, dtype, lanes))
         with b.when(resumes):
             decay = _exp(b.splat(b.load(state.maxima + row) - shift, lanes))
             weight.value = b.load(state.weights.row(row), lanes) * decay
             with b.loop(0, width, lanes) as column:
                 b.store(state.totals.row(row) + column, b.load(state.totals.row(row) + column, lanes) * decay)
-        with b.loop(0, scores.columns, lanes) as column:
-            vector = _exp(scores.load(b, row, column) - shift)
-            b.store(scores.dots.row(row) + column, vector)
-            weight.value += vector
+        b.store(state.weights.row(row), scores.exponentiate(b, row, shift, weight.value))
         b.store(state.maxima + row, new_maximum)
-        b.store(state.weights.row(row), weight.value)
+
+
+@outlined
+def lane_maxima(b: IRBuilder, scores: Scores, maxima: Matrix) -> None:
+    """Store a vector for each row, whose highest lane is its highest score."""
+    with b.loop(0, scores.rows, runs=True) as row:
+        b.store(maxima.row(row), scores.highest(b, row, b.value(-math.inf, scores.scale.dtype)))
+
+
+@outlined
+def exponentiate(b: IRBuilder, scores: Scores, maxima: PointerValue, weights: Matrix) -> None:
+    """Replace the dot products by `exp(score - maximum)`, and store a vector for each row that adds up to their sum."""
+    zeros = b.value(0.0, maxima.dtype, b.machine.lanes(maxima.dtype))
+    with b.loop(0, scores.rows, runs=True) as row:
+        b.store(weights.row(row), scores.exponentiate(b, row, _shift(b.load(maxima + row)), zeros))
+
+
+def _shift(maximum: SSAValue) -> SSAValue:
+    return maximum.builder.max(maximum, torch.finfo(maximum.dtype).min)  # a hidden row must not compute -inf - -inf
 
 
 @outlined
