@@ -9,7 +9,6 @@ from native_harness import thread_count
 
 import firesteel
 from firesteel.runtime.cpu.timing import time_kernels
-from firesteel.targets.cpu import append_fusion
 
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
@@ -60,9 +59,8 @@ def test_any_step_equals_eager(lengths, kind, is_masked, target, threads):
     check(decode, *inputs, target=target, threads=threads)
 
 
-@pytest.mark.parametrize(("bypasses_caches", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])
-def test_attention_copies_a_cache_of_any_length(bypasses_caches, dtype, monkeypatch):
-    monkeypatch.setattr(append_fusion, "LAST_LEVEL_CACHE", -1 if bypasses_caches else 1 << 30)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_copies_a_cache_of_any_length(dtype):
     run = compiled(decode, step(7, width=80, dtype=dtype), symbolic=True, static=[3, 6, 80])
     for past in (2, 63, 64, 65, 700):
         inputs = step(past, width=80, dtype=dtype)

@@ -281,15 +281,6 @@ class IRBuilder(FunctionBuilder):
         else:
             masked.store(pointer.view(value.dtype), value, self.splat(mask, value.lanes))
 
-    def store_nontemporal(self, pointer: PointerValue, vector: SSAValue) -> None:
-        """Store to an address that is aligned to the whole vector, without reading or caching its line."""
-        self.emit(f"store {vector}, {pointer}, align {vector.lanes * vector.dtype.itemsize}, !nontemporal !{{i32 1}}")
-
-    def order_nontemporal_stores(self) -> None:
-        """Make them visible before any later store. Only x86 lets them overtake a release."""
-        if self.machine.is_x86:
-            self.call("llvm.x86.sse.sfence", declare=True)
-
     def gather(self, pointer: PointerValue, offsets: SSAValue, mask: SSAValue | None = None) -> SSAValue:
         """Load the elements at a vector of int32 or int64 offsets."""
         if offsets.lanes == 1:

@@ -17,7 +17,6 @@ from firesteel.loops.ir.contraction import Attention
 from firesteel.targets.cpu.gemm import flash_decoding
 from firesteel.targets.cpu.gemm.flash_decoding import AppendingAttention
 
-LAST_LEVEL_CACHE = 32 << 20  # bytes. A program that reads more has evicted the copy before its next call reads that
 LOOKBACK = 12  # steps before attention, among which the copy is looked for
 
 
@@ -26,10 +25,6 @@ def fuse_appends(program: ir.Program, machine: Machine) -> ir.Program:
     decoding = [
         at for at, step in enumerate(steps) if type(step) is ir.Contract and flash_decoding.suits(step, machine)
     ]
-    if not decoding:
-        return program
-    sizes = (each.dense_bytes for each in {each for step in steps for each in analysis.reads(step)})
-    bypasses_caches = sum(size for size in sizes if isinstance(size, int)) > LAST_LEVEL_CACHE
     fused: set[int] = set()
     for at in decoding:
         step = steps[at]
@@ -40,7 +35,7 @@ def fuse_appends(program: ir.Program, machine: Machine) -> ir.Program:
             continue
         keys, values = (_first_rows(each, steps, at) for each in (key, value))
         if keys and values and not {keys[1].buffer, values[1].buffer} & {*program.written}:
-            contraction = AppendingAttention(step.contraction, bypasses_caches)
+            contraction = AppendingAttention(step.contraction)
             operands = query, keys[1], values[1], *step.operands[3:]
             steps[at] = replace(step, contraction=contraction, operands=operands, extras=(*step.extras, key, value))
             fused |= {keys[0], values[0]}

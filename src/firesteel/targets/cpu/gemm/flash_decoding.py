@@ -43,7 +43,6 @@ class AppendingAttention(ir.Contraction):
     """
 
     attention: Attention
-    bypasses_caches: bool  # with non-temporal stores
 
     @property
     def kind(self) -> str:
@@ -68,10 +67,9 @@ class Rows(NamedTuple):
 
     block: Matrix
     count: IntValue
-    width: IntValue  # fixed, as is `bypasses_caches`
+    width: IntValue  # fixed
     source: Matrix | None = None
     missing: IntValue | None = None
-    bypasses_caches: IntValue | None = None
 
     def row(self, b: IRBuilder, row: IntValue) -> PointerValue:
         own = self.block.row(row)
@@ -82,22 +80,17 @@ class Rows(NamedTuple):
     def visit(self, b: IRBuilder, row: IntValue) -> None:
         """Do what is due once for each row: prefetch a later one, and copy this one if it is missing."""
         size = static(self.width) * self.block.start.dtype.itemsize
-        ahead = (self.source or self.block).row(row + ceil_div(STREAM_DISTANCE, size)).view(torch.uint8)
-        for offset in range(0, size, CACHE_LINE):
-            b.prefetch(ahead + offset, level=2)
+        for matrix in filter(None, (self.source, self.block)):
+            ahead = matrix.row(row + ceil_div(STREAM_DISTANCE, size)).view(torch.uint8)
+            for offset in range(0, size, CACHE_LINE):
+                b.prefetch(ahead + offset, level=2)
         if self.source is None or self.missing is None:
             return
-        source, target = (each.row(row).view(torch.int32) for each in (self.source, self.block))
+        source, target = (each.row(row).view(torch.uint8) for each in (self.source, self.block))
         piece = math.gcd(size, b.machine.vector_bytes)
-
-        def copy(bypasses: bool) -> None:
-            store = b.store_nontemporal if bypasses else b.store
-            for word in range(0, size // 4, piece // 4):
-                store(target + word, b.load(source + word, piece // 4))
-
         with b.when(row < self.missing):
-            can_bypass = bool(self.bypasses_caches) and (target.address & piece - 1).eq(0)
-            b.either(can_bypass, lambda: copy(True), lambda: copy(False))
+            for offset in range(0, size, piece):
+                b.store(target + offset, b.load(source + offset, piece))
 
 
 @contextmanager
@@ -170,7 +163,6 @@ class DecodingEmitter(AttentionEmitter):
     ) -> None:
         self.logsumexp, *wholes = extras
         self.sources: Operands = operands[1:3] if wholes else (None, None)
-        self.bypasses_caches = isinstance(node, AppendingAttention) and node.bypasses_caches
         attention = node.attention if isinstance(node, AppendingAttention) else node
         super().__init__(k, attention, [operands[0], *(wholes or operands[1:3]), *operands[3:]])
         self.epilogue = epilogue
@@ -194,8 +186,6 @@ class DecodingEmitter(AttentionEmitter):
                 item, key_head, number = unravel(position, [self.batch, self.key.sizes[1], self.blocks])
                 count = k.min(self.keys - number * KEY_BLOCK, KEY_BLOCK)
                 phase(_Block(item, key_head, number, count, start.eq(position) | (number < 1)))
-            if self.bypasses_caches:
-                k.order_nontemporal_stores()
             k.barrier()
         with k.loop(*k.share(self.batch * self.heads)) as head:
             self._finish(head)
@@ -217,7 +207,7 @@ class DecodingEmitter(AttentionEmitter):
         rows = Rows(of(view), block.count, fixed(view.sizes[3]))
         if source is None:
             return rows
-        return Rows(*rows[:3], of(source), source.sizes[2] - first, fixed(self.bypasses_caches))
+        return Rows(*rows[:3], of(source), source.sizes[2] - first)
 
     def _scores(self, block: _Block) -> Scores:
         masks = [each and self._by_head(each, block).at(0, block.number * KEY_BLOCK) for each in self.masks]
