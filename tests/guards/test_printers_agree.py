@@ -49,6 +49,7 @@ TENSORS = [
     *[torch.ones(2, 3, dtype=torch.cfloat), torch.ones(2, 3, dtype=torch.cfloat).conj(), torch.ones([1] * 6)],
 ]
 MODEL = TARGET.attribute("model")
+PEER = named("torch.ones").call(literal(2), literal(3))
 
 
 def like(*guards):
@@ -87,6 +88,11 @@ KINDS = [
     (kinds.TensorMatch(X, torch.float32, CPU, (2, 3), (3, 1)), TENSORS, lambda x: id(x) in map(id, TENSORS[:4])),
     (kinds.TensorMatch(X, torch.cfloat, CPU, (2, 3), (3, 1)), TENSORS, lambda x: x is TENSORS[-3]),
     (kinds.TensorMatch(X, torch.float32, CPU, (1,) * 6, (1,) * 6), TENSORS, lambda x: x is TENSORS[-1]),
+    (
+        kinds.TensorMatchesPeer(X, PEER, torch.float32, CPU, literal((2, 3)), literal((3, 1))),
+        TENSORS,
+        lambda x: id(x) in map(id, TENSORS[:4]),
+    ),
 ]
 
 

@@ -130,3 +130,16 @@ def test_each_thread_is_held_to_its_own_attributes(cls):
     assert scaled(3) == 3 and snapshots() > before
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(scaled, 4).result() == 4
+
+
+def test_a_snapshot_outlasts_the_method_that_it_was_taken_in():
+    class Generator(torch.nn.Sequential):
+        def generate(self, x):
+            return [self(x) for _ in range(3)]
+
+    fast = firesteel.compile(Generator(*[torch.nn.Linear(3, 3) for _ in range(3)]), backend=as_captured)
+    before = firesteel.stats()
+    for _ in range(3):
+        fast.generate(torch.randn(2, 3))
+    added = firesteel.stats() - before
+    assert (added["guard_snapshots"], added["guard_snapshots_stale"]) == (1, 0)

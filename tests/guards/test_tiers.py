@@ -87,3 +87,17 @@ def test_like_tensors_pass_a_tensor_row_without_a_test():
     assert len(tested) == 1
     assert check(first.t()) is None and check("no tensor") is None and check(first.double()) is not None
     assert len(tested) == 4
+
+
+def test_each_of_many_tensors_of_one_symbolic_shape_is_guarded(tables):
+    def joined(tensors):
+        return sum(tensors)
+
+    fast = firesteel.compile(joined, backend=as_captured, dynamic=True, verify="never", recompile_limit=9)
+    like = lambda rows: [torch.randn(rows, 3) for _ in range(12)]
+    fast(like(5))
+    others = torch.randn(1, 3), torch.randn(3, 7).T, torch.randn(7, 3).double(), torch.randn(7, 3)._neg_view()
+    for last, graphs in [(torch.randn(7, 3), 0), *((each, 1) for each in others)]:
+        tensors, before = [*like(7)[1:], last], firesteel.stats()
+        torch.testing.assert_close(fast(tensors), joined(tensors))
+        assert (firesteel.stats() - before)["graphs"] == graphs

@@ -8,6 +8,7 @@ from typing import Any
 from firesteel.errors import CompilerError, report_fault
 from firesteel.guards.table import GuardFails, GuardTable, TableCheck
 from firesteel.platform import Library, current_platform
+from firesteel.process.collector import without_collector
 from firesteel.process.shield import is_only_thread
 from firesteel.report.counters import count
 from firesteel.support.interrupts import synchronous
@@ -55,7 +56,7 @@ class Checker:
         if transforms_active():  # tensors are then wrappers, with no storage of their own to read
             return
         try:
-            check = self._take_snapshot(inputs)
+            check = without_collector(lambda: self._take_snapshot(inputs))  # its many objects soon die
         except GuardFails:
             return
         except synchronous(Exception) as error:

@@ -33,6 +33,9 @@ SAMPLED_BYTES = 32  # of a frozen weight
 SMALLEST_PAGE = 4096
 (_DENORMAL,) = struct.unpack("<d", (1).to_bytes(8, "little"))
 
+# The addresses of dicts that have an entry only for the time being. A snapshot of them would soon be stale.
+transient_dicts: set[int] = set()
+
 # Python objects
 
 
@@ -126,6 +129,11 @@ class TensorPattern(bytearray):
         self._test = test
         self._is_filled = False
 
+    @classmethod
+    def like(cls, peer: torch.Tensor) -> "TensorPattern":
+        wanted = _metadata(peer)
+        return cls(lambda tensor: _metadata(tensor) == wanted)
+
     def __contains__(self, tensor: Any) -> bool:
         if self._is_filled or type(tensor) not in PLAIN_TENSORS:
             return self._test(tensor)
@@ -137,6 +145,10 @@ class TensorPattern(bytearray):
             self[:] = array("Q", itertools.chain(header, *fields)).tobytes()
             self._is_filled = True
         return True
+
+
+def _metadata(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.layout, tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
 def are_disjoint(tensors: Sequence[torch.Tensor], lengths: Sequence[int], written: int) -> bool:

@@ -332,6 +332,29 @@ class TensorMatch(Guard):
         return _tensor_pattern(self.dtype, self.device, self.sizes, self.strides)
 
 
+@node
+class TensorMatchesPeer(Guard):
+    """As `TensorMatch`, for symbolic geometry. Other guards hold `peer` to the same, so a table compares the two."""
+
+    peer: Source
+    dtype: torch.dtype
+    device: torch.device
+    sizes: Source
+    strides: Source
+
+    def python(self, show: Show) -> str:
+        return f"{show(self.subject)} in {show(self._pattern())}"
+
+    def parts(self) -> list[Guard]:
+        return metadata_guards(self.subject, self.dtype, self.device, self.sizes, self.strides)
+
+    def rows(self) -> list[Test]:
+        return [(Opcode.TENSOR, (self._pattern(), self.subject), 0)]
+
+    def _pattern(self) -> Source:
+        return named("TensorPattern.like").call(self.peer)
+
+
 def metadata_guards(
     tensor: Source, dtype: torch.dtype, device: torch.device, sizes: Source, strides: Source
 ) -> list[Guard]:

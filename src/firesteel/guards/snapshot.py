@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.guards.helpers import PLAIN_TENSORS, Samples, are_as_frozen, read_field, same_value
+from firesteel.guards.helpers import PLAIN_TENSORS, Samples, are_as_frozen, read_field, same_value, transient_dicts
 from firesteel.guards.table import GIVES_RESULT, MEANINGS, GuardFails, Opcode, TableRow, decode, encode
 from firesteel.torch_api import unsafe
 
@@ -239,7 +239,7 @@ class Snapshot:
         self._known = set(range(len(constants)))
         self._roots = {0: WatchList()}  # by register; the first constant stands for them all
         self._volatile = volatile
-        self._avoided = {id(constants[at]) for at in volatile if at < len(constants)}
+        self._avoided = {id(constants[at]) for at in volatile if at < len(constants)} | transient_dicts
         self._watcher = Watcher(self._avoided, versions)
         self._watcher.lists.update(dict.fromkeys(map(id, constants), self._roots[0]))
         for each in inputs:

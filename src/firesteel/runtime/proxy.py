@@ -14,6 +14,7 @@ from typing import Any
 from torch.autograd import profiler
 
 from firesteel.errors import FiresteelError, drop_own_frames
+from firesteel.guards.helpers import transient_dicts
 from firesteel.options import Options
 from firesteel.runtime import dispatch
 from firesteel.runtime.dispatch import Dispatcher
@@ -287,6 +288,7 @@ class Redirector:
         try:
             redirect.users.append(None)
             if attributes.get("forward") is not redirect:
+                transient_dicts.add(id(attributes))
                 attributes.update(redirect.copiers, forward=redirect)
             return function(*args, **kwargs)
         finally:
@@ -294,6 +296,7 @@ class Redirector:
             del redirect.users[-1:]
             if not redirect.users:
                 _restore(attributes, redirect.displaced)
+                transient_dicts.discard(id(attributes))
 
     def resumed(self, result: Any) -> Any:
         """Return a method's result. A generator or coroutine is wrapped, so that its body has the redirect too."""

@@ -43,7 +43,7 @@ def fuse_appends(program: ir.Program, machine: Machine) -> ir.Program:
 
 
 def _first_rows(whole: ir.View, steps: Sequence[ir.ProgramStep], reader: int) -> tuple[int, ir.View] | None:
-    """Find the step that copies the first rows of `whole` from an input, if it can wait for `reader`, and those rows."""
+    """Find a step that copies the first rows of `whole` from an input and can wait for `reader`, and those rows."""
     if whole.buffer.storage is not ir.Storage.FRESH:
         return None
     users: list[ir.ProgramStep] = []

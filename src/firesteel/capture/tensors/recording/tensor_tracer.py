@@ -20,7 +20,16 @@ from firesteel.capture.tensors.recording.graph_inputs import INT64, GraphInput, 
 from firesteel.capture.tensors.recording.op_recorder import OpRecorder
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, build_graph, live_ops
 from firesteel.guards.helpers import Samples, are_as_frozen, are_disjoint, flushes_denormals
-from firesteel.guards.kinds import Between, Equals, Guard, MarkedAs, TensorMatch, Truth, metadata_guards
+from firesteel.guards.kinds import (
+    Between,
+    Equals,
+    Guard,
+    MarkedAs,
+    TensorMatch,
+    TensorMatchesPeer,
+    Truth,
+    metadata_guards,
+)
 from firesteel.guards.sources import BinarySource, Source, literal, tuple_source
 from firesteel.marks import marked_bounds
 from firesteel.options import Options
@@ -165,12 +174,19 @@ class TorchTracer(Interpreter):
 
 # Guards on a graph's inputs: their metadata, the relations between their sizes, and their overlap
 
+MANY_PEERS = 8  # tensors of one symbolic geometry, as in a decoder's cache. More are compared with the first
+
 
 def _guard_inputs(inputs: GraphInputs) -> None:
     env = inputs.env
+    alike: dict[tuple[object, ...], list[Source]] = {}
     for op in inputs.tensors.values():
-        for guard in () if inputs.all[op].is_guarded else tensor_guards(inputs, inputs.all[op]):
-            env.guard(guard, cause=op.stack)
+        if not (given := inputs.all[op]).is_guarded:
+            geometry = (_tuple(inputs, each).text for each in (given.sizes, given.strides))
+            peers = alike.setdefault((given.real.dtype, given.real.device, *geometry), [])
+            for guard in tensor_guards(inputs, given, peers[0] if len(peers) >= MANY_PEERS else None):
+                env.guard(guard, cause=op.stack)
+            peers.append(given.source)
     floats = {symbol for symbol, op in inputs.symbols.items() if type(op.example) is torch.SymFloat}
     for symbol, op in inputs.symbols.items():
         if symbol not in floats:
@@ -188,13 +204,16 @@ def _guard_inputs(inputs: GraphInputs) -> None:
         env.guard(Truth(env.refer_to(have_memory).call(listed)), cause=on_gpu[0].stack)
 
 
-def tensor_guards(inputs: GraphInputs, given: GraphInput) -> Iterator[Guard]:
+def tensor_guards(inputs: GraphInputs, given: GraphInput, peer: Source | None = None) -> Iterator[Guard]:
     real, source = given.real, given.source
     if _are_static([*given.sizes, *given.strides]) and not inputs.may_be_wrapped:
         yield TensorMatch(source, real.dtype, real.device, tuple(given.sizes), tuple(given.strides))
     else:
         sizes, strides = _tuple(inputs, given.sizes), _tuple(inputs, given.strides)
-        yield from metadata_guards(source, real.dtype, real.device, sizes, strides)
+        if peer is None or inputs.may_be_wrapped:
+            yield from metadata_guards(source, real.dtype, real.device, sizes, strides)
+        else:
+            yield TensorMatchesPeer(source, peer, real.dtype, real.device, sizes, strides)
     if real.is_floating_point() or real.is_complex():
         yield Truth(source.attribute("requires_grad"), real.requires_grad)
     if given.sizes and not is_weight(real, source):
