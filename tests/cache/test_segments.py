@@ -197,6 +197,13 @@ OTHERS = {
             layers = nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 256)
             return nn.Sequential(nn.Unflatten(0, (-1, 256)), *layers).requires_grad_(False)
         """,
+    "frozen_by_torch_ao": """
+        OPTIONS, SIZES = {"freeze": True}, [80]
+        def make():
+            model = nn.Sequential(nn.Unflatten(0, (2, 40)), nn.Linear(40, 9))
+            model[1].bias.data.fill_(0.123456)[0] = <<1|2>>
+            return torch.ao.quantization.quantize_dynamic(model)
+        """,
     "x_sizes": "SIZES = <<[4, 5]|[9, 6, 7]>>\ndef program(x): return x.sin()",
     "x_sizes_remembered": """
         SIZES = <<[4, 5]|[9, 6, 7]>>

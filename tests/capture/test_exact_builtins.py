@@ -321,6 +321,57 @@ def unread_local_keeps_its_object():
     return watch() is None
 
 
+# Length hints
+
+
+class Asked:
+    def __init__(self, log, length):
+        self.log, self.length, self.left = log, length, 2
+
+    def __iter__(self):
+        self.log.append("iter")
+        return self
+
+    def __next__(self):
+        self.left -= 1
+        if self.left < 0:
+            raise StopIteration
+        return "a"
+
+    def __length_hint__(self):
+        self.log.append("hint")
+        return self.length
+
+
+class Sized(Asked):
+    def __len__(self):
+        self.log.append("len")
+        if self.length is None:
+            raise TypeError
+        return self.length
+
+
+def starred(iterable):
+    first, *rest = iterable
+    rest[:0] = [first]
+    return rest
+
+
+@program(lambda: (Sized, 2), lambda: (Asked, 2), whole=True)
+def collecting_asks_for_a_length(cls, length):
+    log, items = [], []
+    items += cls(log, length)
+    items[:0] = cls(log, length)
+    takers = list, tuple, sorted, set, starred, "".join, lambda it: [*it], lambda it: max(*it), itertools.product
+    return items, [(list(take(cls(log, length))), log.append("|")) for take in takers], log
+
+
+@program(lambda: (Sized, -1), lambda: (Sized, None), lambda: (Asked, -1), lambda: (Asked, NotImplemented))
+def lengths_that_are_wrong(cls, length):
+    log = []
+    return caught(list, cls(log, length)), log
+
+
 def plainly(value):
     """Results as something that compares by value, and by order."""
     if isinstance(value, (list, tuple, set, frozenset, collections.deque)):

@@ -95,6 +95,20 @@ def test_packed_nibbles(rows, freeze):
     assert ("quantized matmul" in kinds_of(layer, [torch.randn(5, 64)], freeze=freeze)) == freeze
 
 
+@pytest.mark.parametrize("form", ["groups", "both sides", "nibbles"])
+def test_infinities_are_eagers(form):
+    packed = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (32, 64), dtype=torch.int32), 1)
+    function = FORMS.get(form, lambda w, x, q: torch._weight_int4pack_mm_for_cpu(x, w.packed, 32, w.pairs))
+    weights = {"codes": codes(24, 64), "scales": torch.rand(24, 2, 1), "zeros": codes(24, 2, 1) // 16}
+    layer = Layer(function, packed=packed, pairs=torch.randn(2, 32, 2), **weights)
+    fast, x, q = firesteel.compile(layer, freeze=True), torch.randn(5, 64), codes(5, 64)
+    before = firesteel.stats()
+    fast(x, q)
+    x[2, 1] = torch.inf
+    torch.testing.assert_close(fast(x, q), layer(x, q), equal_nan=True)
+    assert (firesteel.stats() - before)["reruns"] == 1
+
+
 def test_a_code_on_a_tie_raises_no_alarm():
     """The kernels may round the sum of these thirds to the other side of 0.5 than eager does."""
     layer = Layer(lambda w, x: torch._int_mm((x.sum(2) * 3).round().to(torch.int8), w.codes.t()), codes=codes(8, 64))
@@ -126,12 +140,41 @@ def test_dynamic_linear(qconfig, freeze):
 
 
 @needs_fbgemm
+def test_fbgemm_decides_what_is_not_finite():
+    def outcome(model, x):
+        try:
+            return model(x).nan_to_num(7).tolist()
+        except RuntimeError as error:
+            return str(error)
+
+    model = quantization.quantize_dynamic(nn.Sequential(nn.Linear(40, 9)))
+    fast = firesteel.compile(model)
+    fast(torch.randn(3, 40))
+    for value in (torch.nan, torch.inf, -torch.inf):
+        for place in (0, 57, 119):
+            x = torch.randn(120).index_fill(0, torch.tensor(place), value).view(3, 40)
+            assert outcome(fast, x) == outcome(model, x)
+
+
+@needs_fbgemm
 def test_new_weights_with_zero_points_are_seen():
     layer = dynamic.Linear(40, 9)
     fast, x = firesteel.compile(layer, fullgraph=True, backend="eager"), torch.randn(3, 40)
     for zero in (0, 0, 5, -7):
         layer.set_weight_bias(torch.quantize_per_tensor(torch.randn(9, 40), 0.03, zero, torch.qint8), torch.randn(9))
         torch.testing.assert_close(fast(x), layer(x))
+
+
+@needs_fbgemm
+def test_a_frozen_layer_follows_its_weights():
+    first, second = (quantization.quantize_dynamic(nn.Sequential(nn.Linear(40, 9))) for _ in range(2))
+    fast, x = firesteel.compile(first, fullgraph=True, freeze=True), torch.randn(3, 40)
+    replace_bias = lambda: setattr(first[0].bias(), "data", torch.randn(9))
+    for change in (list, replace_bias, lambda: first.load_state_dict(second.state_dict())):
+        change()
+        with torch.enable_grad():
+            assert not (result := fast(x)).requires_grad
+        torch.testing.assert_close(result, first(x))
 
 
 @needs_fbgemm

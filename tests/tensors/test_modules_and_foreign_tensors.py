@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import warnings
 
 import pytest
@@ -246,3 +247,22 @@ def test_an_operator_that_only_names_a_function_is_traced():
     library.impl("both", kernel, "CompositeImplicitAutograd")
     counts = agree(scenario, backend="eager")
     assert counts["graphs"] == counts["segments"] == 2
+
+
+def test_a_composite_kernel_gets_the_arguments_that_the_dispatcher_gives():
+    library = torch.library.Library("bound", "DEF")
+    kernels = {
+        "partly(Tensor x) -> Tensor": functools.partial(lambda x, k=1.0: x * k, k=5.0),
+        "defaults(Tensor x, float k=2.0, float j=3.0) -> Tensor": lambda x, k=1.0, j=1.0: x * k + j,
+        "renamed(Tensor x, float k=2.0, float j=3.0) -> Tensor": lambda x, j=2.0, k=3.0: x * k + j,
+    }
+    for schema, kernel in kernels.items():
+        library.impl(library.define(schema), kernel, "CompositeImplicitAutograd")
+    ops = torch.ops.bound
+    program = lambda x: (ops.partly(x), ops.defaults(x, j=7.0), ops.renamed(x, j=7.0))
+    agree(lambda compile: compile(program)(torch.randn(3)), backend="eager", verify="never")
+
+
+def test_an_inner_compile_refuses_what_torch_refuses():
+    with pytest.raises(TypeError, match="fullgrahp"):
+        firesteel.compile(lambda x: torch.compile(torch.sin, fullgrahp=True)(x))(torch.ones(2))

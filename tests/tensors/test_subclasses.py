@@ -1,6 +1,7 @@
 """Tensor subclasses, objects with `__torch_function__`, and torch function modes."""
 
 import operator
+import signal
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel.errors import GraphBreakError
+from firesteel.torch_api import overrides
 
 aten = torch.ops.aten
 calls = []  # what the overrides below have seen
@@ -245,6 +248,28 @@ def test_gradients_reach_instances_and_weights():
     assert agree(scenario, fullgraph=True)["graphs"] == 1
 
 
+def gradients_agree(program, cls=Tensor, **options):
+    def scenario(compile):
+        fast, found = compile(program), []
+        for _ in range(2):
+            x = torch.randn(3).as_subclass(cls).requires_grad_()
+            calls.clear()
+            (y := fast(x)).sum().backward()
+            found.append((list(calls), seen([y, x.grad])))
+        return found
+
+    agree(scenario, **options)
+
+
+def test_a_leaf_that_is_written_still_gets_its_gradient():
+    def program(x):
+        with torch.no_grad():
+            x.mul_(2)
+        return x * x
+
+    gradients_agree(program, Bare)
+
+
 def test_custom_functions_take_instances():
     class Reversed(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 2)
@@ -358,6 +383,59 @@ def test_modes_outlive_a_break_and_an_error():
     check(program, of(Tensor), sizes=(3,) * 5, fullgraph=False, graphs=None, backend="eager")
 
 
+def test_a_mode_is_left_on_and_taken_off():
+    def scenario(compile):
+        mode, x = Scaling(2.0), torch.ones(2)
+        on = compile(lambda: (mode.__enter__(), torch.sin(x))[1])
+        off = compile(lambda: (mode.__exit__(None, None, None), torch.sin(x))[1])
+        return [(on(), on(), torch.sin(x), off(), off(), torch._C._len_torch_function_stack()) for _ in range(2)]
+
+    agree(scenario, backend="eager")
+
+
+def test_a_checkpoint_is_recomputed_outside_the_mode():
+    def program(x):
+        with Scaling(3.0):
+            return checkpoint(lambda x: torch.sin(x) * x, x, use_reentrant=True)
+
+    gradients_agree(program, backend="eager")
+
+
+def test_a_mode_sees_the_calls_that_models_leave_out():
+    layer, mask = nn.TransformerDecoder(nn.Identity(), 1), torch.zeros(3, 3)
+    layer.layers[0].self_attn = nn.MultiheadAttention(1, 1)
+    layer.layers[0].forward = lambda x, *args, **kwargs: x
+
+    def program(x):
+        with Log(), torch.profiler.record_function("label"):
+            (slope,) = torch.autograd.grad(x.sin().sum(), x, create_graph=True)
+            y = layer(slope[:, None], x, mask) * nn.utils.get_total_norm([x])
+            return y * len(list(x)) * isinstance(x, torch.FloatTensor)
+
+    gradients_agree(program, backend="eager")
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a timer")
+def test_an_interrupt_loses_no_mode():
+    def ring(number, frame):
+        raise TimeoutError
+
+    fast, x = firesteel.compile(lambda x: torch.sin(x), backend="eager"), torch.ones(2)
+    before, remaining = signal.signal(signal.SIGALRM, ring), signal.alarm(0)
+    try:
+        with Scaling(2.0), Scaling(3.0):
+            fast(x), fast(x)
+            for turn in range(300):
+                with pytest.raises(TimeoutError):
+                    signal.setitimer(signal.ITIMER_REAL, (20 + turn) * 1e-6)
+                    while True:
+                        fast(x)
+                assert (torch._C._len_torch_function_stack(), overrides.modes_set_aside()) == (2, ())
+    finally:
+        signal.alarm(remaining)
+        signal.signal(signal.SIGALRM, before)
+
+
 # Wrappers
 
 
@@ -377,7 +455,8 @@ def test_wrappers_see_each_operator(mode):
 
 
 def test_sizes_of_a_wrapper_become_symbolic():
-    check(lambda x: x.reshape(x.shape[0] * 2, 2).sin(), pairs(1), sizes=(3, 5, 7, 9), graphs=2, backend="eager")
+    weight = torch.ones(2, 2)
+    check(lambda x: x.reshape(x.shape[0], 2, 2).sin() @ weight, pairs(1), sizes=(3, 5, 7, 9), graphs=2, backend="eager")
 
 
 def test_wrappers_inside_wrappers_and_subclasses():
@@ -389,10 +468,40 @@ def test_wrappers_inside_wrappers_and_subclasses():
 
 def test_views_and_writes_of_a_wrapper_stay_tied_to_it():
     def scenario(compile):
-        fast, (x,) = compile(lambda x: x.mul_(2).t()), pairs(1)(3)
+        fast, (x,) = compile(lambda x: (x[0].add_(1), x.mul_(2).t())[1]), pairs(1)(3)
         return [(fast(x)._base is x, x._version, seen(x)) for _ in range(3)]
 
     agree(scenario, fullgraph=True, backend="eager")
+
+
+def test_a_handler_reads_the_grad_mode_and_records_nothing():
+    class Asking(Pair):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args, kwargs):
+            calls.append(torch.is_grad_enabled())
+            with torch.set_grad_enabled(not torch.is_grad_enabled()):
+                calls.append(torch.is_grad_enabled())
+                return Pair.__torch_dispatch__(func, types, args, kwargs)
+
+    def program(x):
+        with torch.no_grad():
+            y = x * 2
+        return y, x + 1
+
+    make = lambda cls: lambda size: [cls(torch.randn(size, 2, requires_grad=True), torch.randn(size, 2))]
+    check(program, make(Asking), backend="eager")
+    check(lambda x: x.t().a, make(Pair), backend="eager", fullgraph=False, graphs=None)
+
+
+@torch.no_grad()
+def test_wrappers_get_the_operators_that_eager_picks(monkeypatch):
+    weight, bias = nn.Parameter(torch.randn(4, 4)), torch.randn(4)
+    check(lambda x: x.expand(2, 3, 4) @ weight, pairs(1), backend="eager")
+    monkeypatch.setattr("firesteel.capture.tensors.subclasses.torch_dispatch._LINEAR", ())  # as if it were not known
+    linear = lambda x: F.linear(x.expand(2, 3, 4), weight, bias)
+    check(linear, pairs(1), backend="eager", fullgraph=False, graphs=None)
+    with pytest.raises(GraphBreakError, match="`linear` calls .* cannot be observed"):
+        firesteel.compile(linear, fullgraph=True)(*pairs(1)(3))
 
 
 @pytest.mark.parametrize("freeze", [False, True])

@@ -26,7 +26,7 @@ from firesteel.runtime.trampoline import Trampoline
 from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.support.lines import format_stack
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
-from firesteel.torch_api.overrides import setting_modes_aside, users_mode_count
+from firesteel.torch_api.overrides import users_mode_count, with_modes_aside
 
 if TYPE_CHECKING:
     from firesteel.compiler import Compiler
@@ -159,8 +159,7 @@ class Dispatcher:
     def _search(self, site: Site, inputs: tuple[Any, ...], first: Segment | None) -> tuple[Any, Any]:
         """Find or compile a segment that applies, after `first` has missed. Return it and its outcome."""
         if users_mode_count():  # no segment applies while a mode could see its work
-            with setting_modes_aside():
-                return self._search(site, inputs, None)
+            return with_modes_aside(partial(self._search, site, inputs, None))
         misses = {first}
         made = 0
         while True:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import inspect
 import sys
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
@@ -151,7 +152,18 @@ def _composite_kernel(op: Operator, registrations: str) -> FunctionType | None:
     with suppress(Exception):
         run_in_thread(lambda _: call())  # a new thread has no mode, and no profiler of the user's
     functions = (each for frame in frames for each in gc.get_referents(frame) if type(each) is FunctionType)
-    return next((each for each in functions if each.__code__ is frames[0].f_code), None)
+    kernel = next((each for each in functions if each.__code__ is frames[0].f_code), None)
+    own = list(inspect.signature(kernel, follow_wrapped=False).parameters.values()) if kernel else []
+    return kernel if len(own) == len(parameters(op)) and all(map(_is_declared, own, parameters(op))) else None
+
+
+def _is_declared(own: inspect.Parameter, declared: Any) -> bool:
+    """Another signature means that arguments are bound on the way, as by a `partial`, or that two defaults compete."""
+    is_same_kind = own.name == declared.name if declared.kwarg_only else own.kind is own.POSITIONAL_OR_KEYWORD
+    if own.default is own.empty or not declared.has_default_value():
+        return is_same_kind and own.default is own.empty and not declared.has_default_value()
+    default = list(own.default) if type(own.default) is tuple else own.default
+    return is_same_kind and (type(default) is torch.dtype or default == declared.default_value)
 
 
 def kind_of(parameter: Any) -> str:

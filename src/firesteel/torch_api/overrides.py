@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from firesteel.support.interrupts import synchronous
+from firesteel.support.trees import leaves
 from firesteel.torch_api.dispatch_modes import Observer
 from firesteel.torch_api.names import required
 from firesteel.torch_api.tracing import TensorBase, function_mode_count, function_modes_hidden
+
+Result = TypeVar("Result")
 
 no_torch_dispatch = required("_C._disabled_torch_dispatch_impl")
 subclasses_disabled = required("_C.DisableTorchFunctionSubclass")
@@ -90,6 +94,16 @@ def new_wrapper(cls: type[Tensor], outline: tuple[Any, ...]) -> Tensor:
     )
 
 
+class Listening(Tensor):
+    """A wrapper that leaves the result of each operator to a function."""
+
+    answer: Callable[[Any], Any]
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, *call: Any) -> Any:  # type: ignore[override]
+        return next(iter(leaves(call, cls))).answer(op)
+
+
 def count_write(tensor: Tensor) -> None:
     torch._C._increment_version([tensor])
 
@@ -99,19 +113,23 @@ def count_write(tensor: Tensor) -> None:
 
 
 class _Thread(threading.local):
-    modes: tuple[object, ...] = ()  # outermost first
+    modes: Any = ()  # a list while any are set aside, outermost first
 
 
 set_aside = _Thread()
 
 
 def modes_set_aside() -> tuple[object, ...]:
-    return set_aside.modes
+    return tuple(set_aside.modes)
+
+
+def enter_mode(mode: object) -> None:
+    """Push a mode, onto those that have been set aside."""
+    set_aside.modes.append(mode)
 
 
 def leave_mode() -> None:
-    """Pop the innermost mode that has been set aside."""
-    set_aside.modes = set_aside.modes[:-1]
+    set_aside.modes.pop()
 
 
 def users_mode_count() -> int:
@@ -121,22 +139,21 @@ def users_mode_count() -> int:
     return int(count - (type(mode_at(0)) is getattr(sys.modules.get("torch.utils._device"), "DeviceContext", None)))
 
 
-@contextmanager
-def setting_modes_aside() -> Iterator[None]:
-    """Afterwards the stack has what is left of these modes, and above them any that a segment has pushed."""
-    outer = set_aside.modes
+def with_modes_aside(work: Callable[[], Result]) -> Result:
+    """Afterwards the stack has these modes, as segments have left them."""
     if not (count := users_mode_count()):
-        yield
-        return
-    set_aside.modes = tuple([pop_mode() for _ in range(count)][::-1])
-    floor = function_mode_count()
+        return work()
+    outer, top = set_aside.modes, function_mode_count()
+    modes = list(map(mode_at, range(top - count, top)))
+    # Each of these runs within one call of C code, so no interrupt finds some of the modes moved.
+    popping, pushing = itertools.starmap(pop_mode, [()] * count), map(push_mode, modes)
     try:
-        yield
+        set_aside.modes = modes
+        list(popping)
+        return work()
     finally:
-        pushed = [pop_mode() for _ in range(function_mode_count() - floor)]
-        for mode in (*set_aside.modes, *reversed(pushed)):
-            push_mode(mode)
         set_aside.modes = outer
+        list(pushing)
 
 
 # What an override is told of a call. `x + y` arrives as `Tensor.add`, for one, and only torch's C code knows that.

@@ -20,11 +20,11 @@ class Weight(NamedTuple):
     values: Tensor
     scales: Tensor | None
     zeros: Tensor | None
-    bias: Tensor | None
+    bias: Tensor | None  # the very tensor that the layer adds, which the program may change
 
 
 def _once(unpack: Callable[[Any], Weight | None]) -> Callable[[Any], tuple[Any, ...] | None]:
-    """Nothing can change a packed object, so a guard gets the same tensors from it in each call."""
+    """Nothing can change a packed weight, so a guard gets the same tensors from it in each call."""
 
     @functools.wraps(unpack)
     def cached(packed: Any) -> tuple[Any, ...] | None:
@@ -44,7 +44,6 @@ def linear_weight(packed: Any) -> Weight | None:
     if torch.backends.quantized.engine not in _FBGEMM_ENGINES:
         return None
     weight, bias = packed.unpack()
-    bias = None if bias is None else bias.detach()
     return _of_quantized(weight, bias) if weight.is_quantized else Weight(weight, None, None, bias)
 
 

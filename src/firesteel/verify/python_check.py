@@ -31,7 +31,7 @@ from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.support.interrupts import synchronous
 from firesteel.support.source import execute
 from firesteel.torch_api.autograd import has_saved_tensor_hooks, is_ordinary
-from firesteel.torch_api.overrides import setting_modes_aside, subclasses_disabled, tensor_field
+from firesteel.torch_api.overrides import subclasses_disabled, tensor_field, with_modes_aside
 from firesteel.verify.graph_check import Ending, GraphCheck
 from firesteel.verify.heap import HeapMatcher, ShadowHeap, write_field
 from firesteel.verify.replay import RepeatableCall, RunResult, attempt, run_check
@@ -133,8 +133,9 @@ class _CheckedCall(FirstCall):
         return (shielded(partial(self._conclude, self._after_result, result)) or (result,))[0]
 
     def _conclude(self, compare: Callable[[Any], _Conclusion], real: Any) -> tuple[Any] | None:
-        with setting_modes_aside(), subclasses_disabled():
-            conclusion = run_check(self.check.name, partial(compare, real)) or self._undecided("memory ran out")
+        with subclasses_disabled():
+            found = with_modes_aside(partial(run_check, self.check.name, partial(compare, real)))
+            conclusion = found or self._undecided("memory ran out")
         if isinstance(conclusion, CompilerError):
             conclusion = _Conclusion(partial(self.check.state.capture_failed, conclusion))
         vars(self).clear()  # a traceback may hold this frame, and must not keep the copies

@@ -79,7 +79,7 @@ def _new_instance(owner: type, tracer: Tracer, cls: Value, /, *args: Value, **kw
     if layout in (tuple, frozenset) and (len(args) > 1 or kwargs):
         raise RunInCPython  # keywords pass only if a subclass has its own `__init__`
     if layout is tuple:
-        return new_tuple(tracer.unpack(*args) if args else (), real)
+        return new_tuple(containers.tuple_items(tracer, *args) if args else (), real)
     if layout is frozenset:
         return sets.new_frozen_set(tracer, real, args[0] if args else Const(()))
     if layout is set:

@@ -22,7 +22,7 @@ from firesteel.capture.bytecode import generator_protocol
 from firesteel.capture.bytecode.generator_protocol import next_or, send, suspension_of
 from firesteel.capture.interpreter import limits, values
 from firesteel.capture.interpreter.calls import call_method, listing_of
-from firesteel.capture.interpreter.containers import SEQUENCE_BASES, base_of, is_alone, is_local
+from firesteel.capture.interpreter.containers import SEQUENCE_BASES, base_of, is_alone, is_local, tuple_items
 from firesteel.capture.interpreter.exits import (
     GraphBreak,
     Raised,
@@ -128,14 +128,14 @@ def _how_many(tracer: Tracer, count: Value) -> int | None:
 
 @models_each(*CHOICES)
 def _choose(cls: type, tracer: Tracer, /, iterable: Value, r: Value = NONE) -> Value:
-    return _picked(tracer, cls, tracer.unpack(iterable), _how_many(tracer, r))
+    return _picked(tracer, cls, tuple_items(tracer, iterable), _how_many(tracer, r))
 
 
 @models(itertools.product)
 def product(tracer: Tracer, /, *iterables: Value, repeat: Value = Const(1)) -> Value:
     if not (times := _how_many(tracer, repeat)):
         raise RunInCPython
-    return _picked(tracer, itertools.product, *map(tracer.unpack, iterables), repeat=times)
+    return _picked(tracer, itertools.product, *[tuple_items(tracer, each) for each in iterables], repeat=times)
 
 
 # Iterators from outside

@@ -13,7 +13,7 @@ from typing import Any
 
 from firesteel.capture.builtins.descriptors import call_special
 from firesteel.capture.builtins.operator_dispatch import ARITHMETIC, COMPARISONS, all_plain, fold_numbers
-from firesteel.capture.interpreter import folding
+from firesteel.capture.interpreter import containers, folding
 from firesteel.capture.interpreter.calls import BUILTIN_METHODS
 from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.folding import as_base_value
@@ -103,7 +103,7 @@ def _plain_method(method: Any, tracer: Tracer, /, *args: Value, **kwargs: Value)
         if name == "join":
             if not tracer.is_iterable(other):
                 raise WillRaise("a join of what is not iterable")
-            args = own, new_list([as_base_value(tracer, part) for part in tracer.unpack(other)])
+            args = own, new_list([as_base_value(tracer, part) for part in containers.fast_items(tracer, other)])
         elif name in BINARY_METHODS and not all_plain(tracer, as_base_value(tracer, other)):
             return NOT_IMPLEMENTED
         elif name == "__getitem__" and tracer.env.type_of(other) is not slice and not all_plain(tracer, other):

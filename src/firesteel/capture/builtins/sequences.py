@@ -86,7 +86,7 @@ def _collect(iterable: Any, as_tuple: bool = False) -> Sequence[Any]:
 def make_list(tracer: Tracer, iterable: Value = Const(()), /) -> Outcome:
     if is_sequence(tracer, iterable):
         return new_sequence(tracer, list, parts_of(tracer.items(iterable)))
-    return tracer.inline(_collect, iterable)
+    return tracer.inline(_collect, containers.as_read_by(tracer, list, iterable))
 
 
 @models(tuple)
@@ -95,12 +95,12 @@ def make_tuple(tracer: Tracer, iterable: Value = Const(()), /) -> Outcome:
         return iterable
     if is_sequence(tracer, iterable):
         return new_sequence(tracer, tuple, parts_of(tracer.items(iterable)))
-    return tracer.inline(_collect, iterable, Const(True))
+    return tracer.inline(_collect, containers.as_read_by(tracer, tuple, iterable), Const(True))
 
 
 @models(torch.Size)
 def make_size(tracer: Tracer, iterable: Value = Const(()), /) -> Value:
-    return new_tuple([as_index(tracer, item) for item in tracer.unpack(iterable)], torch.Size)
+    return new_tuple([as_index(tracer, item) for item in containers.tuple_items(tracer, iterable)], torch.Size)
 
 
 @polyfills(torch.Size.numel)
@@ -279,7 +279,9 @@ def _extend(append: Callable[[Any, Any], None], sequence: Any, iterable: Any) ->
 @models(list.extend)
 def extend(tracer: Tracer, sequence: Value, iterable: Value, /) -> Outcome:
     if not is_sequence(tracer, iterable):
-        return tracer.inline(_extend, Const(list.append), sequence, iterable)
+        source = containers.as_read_by(tracer, list, iterable)
+        is_itself = source is not iterable and tracer.env.same(sequence, iterable)
+        return tracer.inline(_extend, Const(list.append), sequence, iterable if is_itself else source)
     tracer.items(sequence).extend(tracer.unpack(iterable))
     return NONE
 
@@ -337,7 +339,7 @@ def set_item(tracer: Tracer, sequence: Value, key: Value, value: Value, /) -> Va
     if not isinstance(position, slice):
         items.replace(position, value)
     elif tracer.is_iterable(value):
-        new = tracer.unpack(value)
+        new = containers.fast_items(tracer, value)
         _on_values(items.edit().__setitem__, position, new)
     else:
         raise WillRaise("a slice is assigned what is not iterable")

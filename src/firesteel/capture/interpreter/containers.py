@@ -15,13 +15,13 @@ from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRa
 from firesteel.capture.interpreter.folding import SCALAR_BASES, as_base_value
 from firesteel.capture.interpreter.hash_tables import AddressKey, KnownTable, Table, TracedKey
 from firesteel.capture.interpreter.storage import ConstantItems, Items, KnownItems
-from firesteel.capture.interpreter.tracer import Tracer
+from firesteel.capture.interpreter.tracer import SEQUENCES, Tracer
 from firesteel.capture.interpreter.values import Concrete, Const, Known, Value, Virtual, held_by, is_ours, is_plain
 from firesteel.guards.kinds import Truth
 from firesteel.guards.sources import RootSource, named
 from firesteel.process.shield import is_only_thread
 from firesteel.runtime.cache.references import is_immutable
-from firesteel.runtime.polyfills.operations import type_name
+from firesteel.runtime.polyfills.operations import Hinted, type_name
 from firesteel.torch_api.tracing import OPERATOR_TYPES
 
 SEQUENCE_BASES = (tuple, list, deque, range, str, bytes)
@@ -50,6 +50,37 @@ def items(tracer: Tracer, value: Value) -> Items:
         assert isinstance(value, Concrete), value
         value.content = KnownItems(tracer.env, value, base) if isinstance(value, Known) else ConstantItems(value.obj)
     return cast(Items, value.content)
+
+
+def _asks_for_length(consumer: type) -> bool:
+    """Whether it does depends on the release of Python."""
+    asked: list[None] = []
+    consumer(type("Sample", (), {"__iter__": lambda _: iter(()), "__len__": lambda _: asked.append(None) or 0})())
+    return bool(asked)
+
+
+_ASKING = frozenset(filter(_asks_for_length, (list, tuple)))
+_C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
+
+
+def as_read_by(tracer: Tracer, consumer: type, iterable: Value) -> Value:
+    """Return what to iterate over in place of `list` or `tuple`, which also call the program's `__len__`."""
+    cls = tracer.env.type_of(iterable)
+    if consumer not in _ASKING or is_immutable(cls):
+        return iterable
+    method = class_attribute(tracer, cls, "__len__") or class_attribute(tracer, cls, "__length_hint__")
+    return iterable if method is None or tracer.env.type_of(method) in _C_METHODS else tracer.apply(Hinted, iterable)
+
+
+def tuple_items(tracer: Tracer, iterable: Value) -> list[Value]:
+    """Model `PySequence_Tuple`."""
+    return tracer.unpack(as_read_by(tracer, tuple, iterable))
+
+
+def fast_items(tracer: Tracer, iterable: Value) -> list[Value]:
+    """Model `PySequence_Fast`, which makes a list of the iterator."""
+    is_sequence = tracer.env.type_of(iterable) in SEQUENCES
+    return tracer.unpack(iterable if is_sequence else as_read_by(tracer, list, tracer.apply(iter, iterable)))
 
 
 def table(tracer: Tracer, value: Value) -> Table:

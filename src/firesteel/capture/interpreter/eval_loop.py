@@ -178,7 +178,8 @@ def call_star(tracer: Tracer, frame: Frame, instruction: Instruction) -> Outcome
         raise WillRaise("keywords that are not strings")
     if not tracer.is_iterable(iterable):
         raise WillRaise("`*` of what is not iterable")
-    return tracer.call(callee, tracer.unpack(iterable), {tracer.constant(name): value for name, value in entries})
+    args = containers.tuple_items(tracer, iterable)
+    return tracer.call(callee, args, {tracer.constant(name): value for name, value in entries})
 
 
 @handles(Op.MAKE_FUNCTION)

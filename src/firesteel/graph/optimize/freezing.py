@@ -140,7 +140,7 @@ def _grows(node: Node) -> bool:
     return tensor_of(node).numel() > max(_ALWAYS_KEPT, sum(source.numel() for source in sources))
 
 
-def _is_constant(*nodes: Node | None) -> bool:
+def are_constant(*nodes: Node | None) -> bool:
     return all(node is None or storage_owner(node).op == "get_attr" for node in nodes)
 
 
@@ -151,10 +151,10 @@ def fold_batch_norm(node: Node) -> NewCall | None:
     if norm.target is not aten._native_batch_norm_legit_no_training.default or position != 0:
         return None
     source, *statistics, _, epsilon = norm.args
-    if not _is_constant(*statistics) or not isinstance(epsilon, float):
+    if not are_constant(*statistics) or not isinstance(epsilon, float):
         return None
     if source.target is aten.convolution.default and len(source.users) == 1:
-        if _is_constant(*source.args[1:3]) and not named_arguments(source)["transposed"]:
+        if are_constant(*source.args[1:3]) and not named_arguments(source)["transposed"]:
             return NewCall(_convolve_and_norm, source.args, statistics, epsilon)
     return NewCall(_scale_and_shift, source, statistics, epsilon)
 

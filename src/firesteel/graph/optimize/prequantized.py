@@ -2,11 +2,13 @@
 
 Such a model spells them with plain operators, as `x @ ((codes - zeros) * scales).T`. Its own codes, scales and zero
 points are kept, so only the rounding of sums changes. `_int_mm` and `_weight_int8pack_mm` are lowered as they are.
+
+An infinity that is taken out of a sum gives another result than it does inside. So it fails a check, and eager runs.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,12 +16,11 @@ from torch.fx import Node
 
 from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import equal, is_contiguous, same_sizes
-from firesteel.graph.nodes import storage_owner
-from firesteel.graph.optimize.freezing import evaluate, fold_constants
+from firesteel.graph.optimize.freezing import are_constant, evaluate, fold_constants
 from firesteel.graph.optimize.rewrite import NewCall, RuleSet, build, replace
 from firesteel.graph.optimize.simplify import eliminate_dead_code
 from firesteel.runtime.ops.quantized import dequantize, fewest_bits, is_all_zero, quantized_mm
-from firesteel.support.fx_nodes import args_of, is_tensor, operand, tensor_of
+from firesteel.support.fx_nodes import args_of, is_backward, is_tensor, operand, tensor_of
 from firesteel.torch_api.dispatch_modes import real_tensors
 from firesteel.torch_api.packed_weights import nibble_layout, unpack_nibbles
 
@@ -98,6 +99,11 @@ def _weight(right: Node) -> Dequantized | None:
     return found if is_usable and all(type(size) is int and size for size in tensor_of(right).shape) else None
 
 
+def _finite(values: Tensor) -> Tensor:
+    aten._assert_async(values.isfinite().all())
+    return values
+
+
 @products(aten.mm.default, aten.addmm.default)
 def multiply_by_codes(node: Node) -> NewCall | None:
     """The weight is never dequantized in memory, and neither is an input that is made of codes too."""
@@ -105,11 +111,14 @@ def multiply_by_codes(node: Node) -> NewCall | None:
     result = tensor_of(node)
     if node.kwargs or result.dtype not in FLOATS or result.device.type != "cpu" or not (weight := _weight(right)):
         return None
+    if is_backward(node):  # which could not be run again
+        return None
     rows, (depth, columns) = result.shape[0], tensor_of(right).shape
     codes, scales, zeros = weight.operands(columns, depth)
     ones = NewCall(aten.full.default, [columns, 1], 1.0, dtype=torch.float32, device=result.device)
     if (activations := _dequantized(left)) and activations.scales and activations.group == depth:
         x, x_scales, x_zeros = activations.operands(rows, depth)
+        x_scales = NewCall(_finite, x_scales)
     else:
         x, x_scales, x_zeros = NewCall(Tensor.float, left), None, None
     product = NewCall(quantized_mm, x, x_scales, codes, scales or ones, bits=8, x_zeros=x_zeros, zeros=zeros)
@@ -134,7 +143,7 @@ def multiply_by_nibbles(node: Node) -> NewCall | None:
     product = NewCall(quantized_mm, rows, None, NewCall(unpack_nibbles, packed, layout), scales, bits=4)
 
     def with_offsets(product: Tensor, x: Tensor, pairs: Tensor) -> Tensor:
-        sums = x.float().unflatten(1, (2 * half_depth // group, group)).sum(2)
+        sums = _finite(x.float().unflatten(1, (2 * half_depth // group, group)).sum(2))
         return (product + sums @ pairs[..., 1].float().contiguous()).to(result.dtype)
 
     return NewCall(with_offsets, product, x, pairs)
@@ -162,7 +171,7 @@ def drop_unsigned_shift(node: Node) -> NewCall | None:
 def specialize_frozen_products(builder: GraphBuilder) -> None:
     """Use what only a weight's values tell: that its codes fit in 4 bits, that it has no zero points, and its sums."""
     candidates = builder.graph.find_nodes(op="call_function", target=quantized_mm)
-    frozen = [node for node in candidates if all(map(_is_constant, (*node.args[2:], node.kwargs.get("zeros"))))]
+    frozen = [node for node in candidates if are_constant(*args_of(node)[2:], cast(Any, node.kwargs.get("zeros")))]
     for node in frozen:
         x, x_scales, codes, scales = args_of(node)
         zeros: Any = node.kwargs.get("zeros")
@@ -176,10 +185,6 @@ def specialize_frozen_products(builder: GraphBuilder) -> None:
     if frozen:
         eliminate_dead_code(builder)
         fold_constants(builder)
-
-
-def _is_constant(argument: object) -> bool:
-    return not isinstance(argument, Node) or storage_owner(argument).op == "get_attr"
 
 
 def _less_zero_points(product: Tensor, x_scales: Tensor, x_zeros: Tensor, *weight: Any) -> Tensor:

@@ -203,6 +203,37 @@ def unpack_starred(iterable: Any, before: int, after: int) -> tuple[Any, ...]:
     return tuple(items + [rest[:split]] + rest[split:])[::-1]
 
 
+class Hinted:
+    """Iterates as `list` does, which then asks the iterable how much room to make."""
+
+    def __init__(self, iterable: Any) -> None:
+        self.iterable = iterable
+
+    def __iter__(self) -> Iterator[Any]:
+        iterator = iter(self.iterable)
+        _ask_for_length(self.iterable)
+        return iterator
+
+
+def _ask_for_length(iterable: Any) -> None:
+    hint = NotImplemented
+    try:
+        if special_method(iterable, "__len__") is not MISSING:
+            len(iterable)
+            return
+    except TypeError:
+        pass
+    try:
+        if (method := special_method(iterable, "__length_hint__")) is not MISSING:
+            hint = method()
+    except TypeError:
+        pass
+    if hint is not NotImplemented and not isinstance(hint, int):
+        raise TypeError(f"__length_hint__ must be an integer, not {type_name(type(hint))}")
+    if hint is not NotImplemented and hint < 0:
+        raise ValueError("__length_hint__() should return >= 0")
+
+
 def _start_unpacking(iterable: Any) -> Iterator[Any]:
     try:
         return iter(iterable)

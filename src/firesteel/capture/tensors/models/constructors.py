@@ -132,7 +132,8 @@ def is_of_legacy_type(tracer: TorchTracer, cls: Value, instance: Value) -> Value
         return Const(False)
     legacy = tracer.constant(cls)
     wanted = {"dtype": legacy.dtype, "layout": legacy.layout, "is_cuda" if legacy.is_cuda else "is_cpu": True}
-    return Const(all(tracer.constant(tracer.attribute(instance, name)) is each for name, each in wanted.items()))
+    with tracer.graph.overrides.disabled():
+        return Const(all(tracer.constant(tracer.attribute(instance, name)) is each for name, each in wanted.items()))
 
 
 # Polyfills of the operators that would specialize on a changing number, or need one from a tensor's data

@@ -45,7 +45,8 @@ def _linear_weight(tracer: TorchTracer, x: Value, packed: Value, dtype: torch.dt
     with tracer.graph.on_fakes(symbolic=False):
         if any_autocast_enabled():
             raise RunInCPython
-    return weight
+    *matrix, bias = weight
+    return [*matrix, tracer.apply(Tensor.detach, bias) if is_tensor(tracer, bias) else bias]
 
 
 @models(*private("ops.quantized.linear_dynamic"))
@@ -60,6 +61,7 @@ def _integer_linear(x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | No
     rows = x.reshape(-1, x.shape[-1])
     least, greatest = rows.amin(1).amin().clamp(max=0).double(), rows.amax(1).amax().clamp(min=0).double()
     step = (greatest - least) / GREATEST_CODE
+    torch.ops.aten._assert_async(step.isfinite())  # or else fbgemm decides: it may raise, or ignore the value
     step = torch.where(step.float().reciprocal().isinf(), SCALE_OF_ZEROS, step)
     zero = (-least / step).round().float()
     scale = step.clamp(min=SMALLEST_SCALE).float()

@@ -177,7 +177,7 @@ def apply_function(tracer: TorchTracer, cls: Value, /, *args: Value, **kwargs: V
     """Trace `forward` without gradients, and record one node that ties the user's `backward` to its results."""
     modes = tracer.graph.modes
     function = tracer.constant(cls)
-    if kwargs or getattr(function, "boxed_grads_call", False):
+    if kwargs or getattr(function, "boxed_grads_call", False) or modes.apparent_grad_mode:
         raise RunInCPython
     needs = [requires_grad(tracer, arg) for arg in args]
     if tracer.graph.transform_levels:

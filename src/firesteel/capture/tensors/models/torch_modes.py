@@ -39,7 +39,9 @@ def _read(reader: Callable[..., Any], tracer: TorchTracer, /, *args: Value, **kw
     which = list(map(tracer.constant, given))
     if not all(is_plain(type(each)) for each in (*which, call_now(reader, tracer.constant, given, {}))):
         raise RunInCPython
-    return Const(tracer.graph.modes.read(reader, *which))
+    modes = tracer.graph.modes
+    is_apparent = reader is torch.is_grad_enabled and modes.is_below_autograd
+    return Const(modes.apparent_grad_mode if is_apparent else modes.read(reader, *which))
 
 
 @models_each(*WRITERS.values())
@@ -50,7 +52,10 @@ def _write(writer: Callable[..., Any], tracer: TorchTracer, /, *args: Value) -> 
         which = ["cuda"]
     if type(setting) is not type(tracer.constant(_read(reader, tracer, *map(Const, which)))):
         raise WillRaise("a mode is set to a value of the wrong type")
-    tracer.graph.modes.write(reader, *which, setting)
+    if reader is torch.is_grad_enabled and tracer.graph.modes.is_below_autograd:
+        tracer.graph.modes.apparent_grad_mode = setting
+    else:
+        tracer.graph.modes.write(reader, *which, setting)
     return NONE
 
 
@@ -153,9 +158,14 @@ class InlinedCompile:
     def __getattribute__(self, name: str) -> Any: ...
 
 
+_COMPILE_SETTINGS = frozenset("fullgraph dynamic backend mode options name disable recompile_limit".split())
+
+
 @models("torch.compile", "firesteel.drop_in.install.<locals>.compile")
 def compile_inline(tracer: TorchTracer, model: Value = NONE, **settings: Value) -> Value:
     if not tracer.env.is_object(model, None) and not tracer.truth(tracer.apply(callable, model)):
+        raise RunInCPython
+    if settings.keys() - _COMPILE_SETTINGS:
         raise RunInCPython
     compiled = Virtual(InlinedCompile, model=model)
     tracer.made_at[compiled] = tracer.step

@@ -228,8 +228,13 @@ def step_count(tracer: TorchTracer, x: Value) -> Outcome:
     return first
 
 
-@polyfills("torch.utils._foreach_utils._group_tensors_by_device_and_dtype")
-def group_tensors(tensorlistlist: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
+@models("torch.utils._foreach_utils._group_tensors_by_device_and_dtype")
+def group_tensors(tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Value:
+    with tracer.graph.overrides.disabled():  # it is C code, which asks none
+        return tracer.run(tracer.inline(_group_tensors, *args, **kwargs))
+
+
+def _group_tensors(tensorlistlist: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
     """Split parallel lists by the device and dtype of the first. Empty lists stay empty."""
     groups: dict[Any, Any] = {}
     for position, first in enumerate(tensorlistlist[0]):

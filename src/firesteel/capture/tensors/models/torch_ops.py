@@ -183,10 +183,10 @@ def _through_composite(tracer: TorchTracer, target: Any, args: Sequence[Value], 
     types = {each.name: str(each.real_type) for each in operators.parameters(op)}
     if len(args) > len(types) or not kwargs.keys() <= types.keys():
         return None
-    floor = len(tracer.frames)
+    own, floor = dict(zip(types, real.__code__.co_varnames)), len(tracer.frames)
     try:
         positional = [_as_parameter(tracer, kind, value) for kind, value in zip(types.values(), args)]
-        named = {name: _as_parameter(tracer, types[name], value) for name, value in kwargs.items()}
+        named = {own[name]: _as_parameter(tracer, types[name], value) for name, value in kwargs.items()}
         result = tracer.run(tracer.call(kernel, positional, named))
         tensors = tracer.unpack(result) if len(results) > 1 else [result]
         if len(tensors) != len(results) or not all(is_tensor(tracer, each) for each in tensors):

@@ -41,6 +41,7 @@ class OpRecorder:
         self.overrides = TracedOverrides(self.modes)
         self.numbers: dict[Any, Symbolic] = {}  # by sympy expression, so that a size is one value however it is read
         self.hooked: list[tuple[torch.Tensor, int]] = []  # fakes that get a hook after the graph, and their versions
+        self.read_only: list[torch.Tensor] = []  # fakes whose history a write would lose
         self.evaluated: set[RecordedOp] = set()  # constant tensors whose values the trace has used
         self.batch_levels = 0  # calls of vmap that are under way
         self.transform_levels = 0  # calls of any transform of `torch.func` that are under way
@@ -73,7 +74,8 @@ class OpRecorder:
 
     def context(self) -> Hashable:
         """Return all that decides what a call records, apart from its arguments and what it reads under guards."""
-        modes = *self.modes.changed.items(), self.modes.deeper, self.skipped_modes, len(self.overrides.blocks)
+        modes = *self.modes.changed.items(), self.modes.deeper, self.modes.apparent_grad_mode
+        modes += self.skipped_modes, len(self.overrides.blocks)
         return id(self.ops), *modes, self.has_transforms, len(self.confined)
 
     # Recording

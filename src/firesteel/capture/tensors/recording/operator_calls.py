@@ -192,6 +192,8 @@ def _run(tracer: TorchTracer, function: Any, args: Any, kwargs: Any, operands: O
     if any(version(fake) != count for fake, count in graph.hooked):
         raise RunInCPython  # the hook belongs to the value from before this write
     written = [fake for fake, count in zip(fakes, versions) if version(fake) != count]
+    if written and any(map(version, graph.read_only)):
+        raise RunInCPython
     if warned:
         _replay_warnings(tracer, warned)
     else:

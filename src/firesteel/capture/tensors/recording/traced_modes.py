@@ -61,6 +61,8 @@ class TracedModes:
         self.changed: dict[tuple[Any, ...], Any] = {}  # (reader, *its arguments) -> what the program set
         self.deeper = 0  # autocast blocks entered, less those left
         self.follows_transforms = False  # the segment is compiled for the transforms that are active around it
+        # Below autograd, the program reads and sets this grad mode, while the graph's stays off.
+        self.apparent_grad_mode: bool | None = None
         self._initial: dict[tuple[Any, ...], Any] = {}
 
     def initial(self, reader: Callable[..., Any], *args: Any) -> Any:
@@ -103,6 +105,24 @@ class TracedModes:
         self.changed[(torch.is_grad_enabled,)] = True
         yield
         self.changed[(torch.is_grad_enabled,)] = before
+
+    @contextmanager
+    def below_autograd(self) -> Iterator[None]:
+        """Trace a `__torch_dispatch__`, where no history is recorded whatever the grad mode is."""
+        if self.is_below_autograd:
+            yield
+            return
+        self.apparent_grad_mode = self.grad_enabled
+        self.write(torch.is_grad_enabled, False)
+        try:
+            yield
+        finally:
+            self.write(torch.is_grad_enabled, self.apparent_grad_mode)
+            self.apparent_grad_mode = None
+
+    @property
+    def is_below_autograd(self) -> bool:
+        return self.apparent_grad_mode is not None
 
     @property
     def default_device(self) -> torch.device | None:

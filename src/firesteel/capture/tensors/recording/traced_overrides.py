@@ -65,7 +65,8 @@ class TracedOverrides:
             env.writes.remove(self._changes.pop()[2])
             return
         if is_push:
-            env.write("{}({})", Const(overrides.push_mode), mode)
+            push = overrides.enter_mode if self._modes.function_mode_count else overrides.push_mode
+            env.write("{}({})", Const(push), mode)
         else:
             env.write("{}()", Const(overrides.leave_mode))
         self._changes.append((is_push, mode, env.writes[-1]))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from firesteel.capture.interpreter import folding
-from firesteel.capture.interpreter.exits import GraphBreak
+from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.stretches import OpenItems
 from firesteel.capture.interpreter.values import Concrete, Const, Known, Symbolic, Value, Virtual, is_plain, new_tuple
@@ -20,6 +20,7 @@ from firesteel.capture.tensors.recording.operator_calls import record
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import overrides
+from firesteel.torch_api.autograd import version
 
 # The fields of a virtual instance. No slot can have these names.
 TWIN, OUTLINE, VIEWED = "<twin>", "<outline>", "<viewed>"
@@ -48,6 +49,10 @@ def twin_of(tracer: TorchTracer, instance: Value) -> Value:
             raise GraphBreak(f"an operation on a {type(known.obj).__name__} that is not dense", SUBCLASS_HINT) from None
         twins[known] = tracer.compute(alias, overrides.retyped, known, Const(Tensor))
         twins[known].typed = True
+        if alias.requires_grad:  # a write makes torch derive a view's history from its base, past the instance
+            tracer.graph.read_only.append(fake := fake_of(tracer, twins[known]))
+            if version(fake):
+                raise RunInCPython
     return twins[known]
 
 

@@ -2,12 +2,11 @@
 
 Only torch knows which operators a function calls, and that may depend on the strides that a handler gives. So the
 function runs on fakes until it reaches an operator. That is traced, and the function runs again, this time getting
-its result.
+its result. A dispatch mode observes those runs, and some functions behave otherwise under one, so a trial with none
+confirms the operators.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,10 +16,10 @@ from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRa
 from firesteel.capture.interpreter.hash_tables import new_keywords
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import Keywords
-from firesteel.capture.interpreter.values import Const, Value, Virtual, is_plain, new_tuple
+from firesteel.capture.interpreter.values import Const, Symbolic, Value, Virtual, held_by, is_plain, new_tuple
 from firesteel.capture.tensors.recording.op_arguments import OpArguments, is_wrapper
 from firesteel.capture.tensors.recording.op_recorder import DATA_HINT
-from firesteel.capture.tensors.recording.recorded_ops import examples_of
+from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, examples_of
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.capture.tensors.subclasses.instances import (
     SUBCLASS_HINT,
@@ -31,22 +30,19 @@ from firesteel.capture.tensors.subclasses.instances import (
     requires_grad,
 )
 from firesteel.guards.sources import named
-from firesteel.support.interrupts import synchronous
+from firesteel.process.quiet import quiet
+from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import operators, overrides
 from firesteel.torch_api.autograd import any_autocast_enabled
-from firesteel.torch_api.dispatch_modes import Intercepting
-from firesteel.torch_api.fakes.mode import data_dependent_errors
+from firesteel.torch_api.dispatch_modes import Intercepting, eager_kernels
+from firesteel.torch_api.fakes.mode import data_dependent_errors, refuses_symbols
 from firesteel.torch_api.symbolic import SYMBOLIC_TYPES, constant_of, expression, hint_of
+from firesteel.torch_api.tracing import function_modes_hidden
 
 aten = torch.ops.aten
 _LINEAR = (torch.nn.functional.linear, aten.linear, aten.linear.default)
 MOST_OPERATORS = 64  # in one call; the runs on fakes grow with the square of this
-
-
-@dataclass
-class _Handlers:
-    depth: int = 0  # of those that are being traced
 
 
 class _Reached(Exception):
@@ -55,58 +51,103 @@ class _Reached(Exception):
 
 def dispatch(tracer: TorchTracer, function: Any, args: Sequence[Value], kwargs: Keywords) -> Value:
     """Trace a call of an ATen function, at least one of whose arguments is a wrapper."""
-    expansion = _Expansion(tracer)
-    call = [expansion.example(arg) for arg in args], {name: expansion.example(arg) for name, arg in kwargs.items()}
+    expansion = _Expansion(tracer, function, args, kwargs)
     results: list[Any] = []
+    handled: list[tuple[Any, Any]] = []  # the operators that had a wrapper, and their results
     while len(results) <= MOST_OPERATORS:
         try:
-            return expansion.value(expansion.run(function, call, results))
+            result = expansion.value(expansion.run(results))
         except _Reached as reached:
             op, positional, named_args = reached.args
+        else:
+            if len(results) > 1 and not expansion.is_whole and not expansion.is_confirmed(handled):
+                reason = f"the operators that `{function.__name__}` calls for a wrapper subclass cannot be observed"
+                raise GraphBreak(reason, SUBCLASS_HINT)
+            return result
         operands = [expansion.value(each) for each in positional]
+        options = {name: expansion.value(each) for name, each in named_args.items()}
         if op is aten.add.Tensor and function in _LINEAR and not is_wrapper(tracer, operands[1]):
             op = aten.add_.Tensor  # only a dispatch mode keeps torch from adding a plain bias in place
-        result = _call_operator(
-            tracer, op, operands, {name: expansion.value(each) for name, each in named_args.items()}
-        )
-        results.append(expansion.example(result))
+        results.append(expansion.example(_call_operator(tracer, op, operands, options)))
+        if any(is_wrapper(tracer, each) for each in operands_in(tracer, [*operands, *options.values()])):
+            handled.append((op, results[-1]))
+        elif operators.draws(op, positional, named_args):  # the trial would draw for real
+            raise GraphBreak(f"`{function.__name__}` of a wrapper subclass draws plain random numbers", SUBCLASS_HINT)
     raise GraphBreak(f"`{function.__name__}` of a wrapper subclass is over {MOST_OPERATORS} operators", SUBCLASS_HINT)
 
 
 class _Expansion:
     """Translates between one call's values and the fakes that it runs on."""
 
-    def __init__(self, tracer: TorchTracer) -> None:
+    def __init__(self, tracer: TorchTracer, function: Any, args: Sequence[Value], kwargs: Keywords) -> None:
         self.tracer = tracer
+        self._function = function
         self._twins = Twins(tracer)
         self._operands = OpArguments(tracer)
         self._copied: dict[int, tuple[Tensor, Value]] = {}  # by the identity of the copy, in the last run
+        # Autograd is what expands a composite such as `linear`. It is off in inference mode, and inside a handler.
+        modes = tracer.graph.modes
+        self.is_whole = modes.is_below_autograd or bool(modes.initial(torch.is_inference_mode_enabled))
+        self._call = list(map(self.example, args)), {name: self.example(arg) for name, arg in kwargs.items()}
+        # Whether an operand requires gradients steers `matmul`, even where none are recorded.
+        operands = () if modes.grad_enabled else self._operands.tensors
+        self._marked = {key for key in operands if requires_grad(tracer, self._value_of(key))}
 
     def example(self, value: Value) -> Any:
         return examples_of(self._operands.convert(self._twins.unwrap(value)))
 
-    def run(self, function: Any, call: Any, results: list[Any]) -> Any:
+    def run(self, results: list[Any]) -> Any:
         """Return the function's result, or raise _Reached at the first operator that has none yet."""
-        graph = self.tracer.graph
+        graph, function = self.tracer.graph, self._function
 
         def serve(op: Any, args: Any, kwargs: Any) -> Any:
             if not pending:
                 raise _Reached(op, args, kwargs)
             return pending.pop(0)
 
-        # Autograd is what expands a composite such as `linear`. It is off in inference mode, and inside a handler.
-        is_whole = graph.modes.initial(torch.is_inference_mode_enabled) or self.tracer.scratch(_Handlers).depth
         try:
-            with graph.on_fakes(symbolic=self._operands.symbolic), torch.inference_mode(bool(is_whole)):
+            with graph.on_fakes(symbolic=self._operands.symbolic), torch.inference_mode(self.is_whole), torch.no_grad():
                 if any_autocast_enabled():
                     raise GraphBreak("an operation on a wrapper subclass under autocast", SUBCLASS_HINT)
-                (args, kwargs), pending = self._copies((call, results))
-                with Intercepting(serve):
+                (args, kwargs), pending = self._copies((self._call, results))
+                with Intercepting(serve), eager_kernels():
                     return function(*args, **kwargs)
         except data_dependent_errors():
             raise GraphBreak(f"what `{function.__name__}` does depends on the data of a tensor", DATA_HINT) from None
         except synchronous(RuntimeError, TypeError, ValueError, IndexError) as error:
+            if self._operands.symbolic and refuses_symbols(error):
+                graph.inputs.pin(op.example for op in (*self._operands.ops, *self._operands.numbers))
             raise WillRaise(f"`{function.__name__}` fails: {type(error).__name__}: {error}") from None
+
+    def is_confirmed(self, handled: list[tuple[Any, Any]]) -> bool:
+        """Call the function on zeros and on wrappers of ours, and tell whether those get just these operators."""
+        pending = list(handled)
+
+        def stand_in(example: Any) -> Any:
+            if not isinstance(example, Tensor):
+                return hint_of(example)
+            sizes, strides = map_leaves(hint_of, (tuple(example.shape), example.stride()))
+            kind, needs = (example.dtype, example.device), id(example) in self._marked
+            if is_wrapper(self.tracer, self._value_of(id(example))):
+                wrapper: Any = overrides.new_wrapper(overrides.Listening, (sizes, strides, 0, *kind, needs))
+                wrapper.answer = answer
+                return wrapper
+            return torch.empty_strided(sizes, strides, dtype=kind[0], device=kind[1]).zero_().requires_grad_(needs)
+
+        def answer(op: Any) -> Any:
+            if not pending or pending[0][0] is not op:
+                raise _Reached(op)
+            return map_leaves(stand_in, pending.pop(0)[1], (Tensor, *SYMBOLIC_TYPES))
+
+        with suppress(_Reached, RuntimeError, TypeError, ValueError, IndexError):
+            with function_modes_hidden(), self.tracer.graph.modes.installed(), torch.no_grad(), quiet():
+                args, kwargs = map_leaves(stand_in, self._call, (Tensor, *SYMBOLIC_TYPES))
+                self._function(*args, **kwargs)
+            return not pending
+        return False
+
+    def _value_of(self, key: int) -> Value:
+        return self._twins.rewrap(self._operands.tensors[key])
 
     def _copies(self, examples: Any) -> Any:
         """Each run has fakes of its own, since torch notes on a result what it is a view of."""
@@ -114,7 +155,7 @@ class _Expansion:
         self._copied = {}
         for key, fake in {id(fake): fake for fake in leaves(examples, Tensor)}.items():
             copy = copies[key] = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
-            self._copied[id(copy)] = copy, self._twins.rewrap(self._operands.tensors[key])
+            self._copied[id(copy)] = copy.requires_grad_(key in self._marked), self._value_of(key)
         return map_leaves(lambda fake: copies[id(fake)], examples, Tensor)
 
     def value(self, example: Any) -> Value:
@@ -154,11 +195,13 @@ def _call_operator(tracer: TorchTracer, op: Any, args: list[Value], kwargs: dict
     _give_source(tracer, op)
     order = in_dispatch_order(tracer, wrappers)
     types = new_tuple([Const(tracer.env.type_of(each)) for each in order])
+    start = len(tracer.graph.ops)
     for wrapper in order:
-        with _below_autograd(tracer):
+        with tracer.graph.modes.below_autograd():
             handler = tracer.attribute(wrapper, "__torch_dispatch__")
             result = tracer.run(tracer.call(handler, [Const(op), types, new_tuple(args), new_keywords(tracer, kwargs)]))
         if not tracer.env.is_object(result, NotImplemented):
+            _require_no_history(tracer, tracer.graph.ops[start:], result)
             return _after_handler(tracer, op, args, kwargs, result)
     raise WillRaise(f"no `__torch_dispatch__` implements `{op}`")
 
@@ -180,30 +223,24 @@ def _give_source(tracer: TorchTracer, op: Any) -> None:
     tracer.env.set_source(op, lambda: source)
 
 
-@contextmanager
-def _below_autograd(tracer: TorchTracer) -> Iterator[None]:
-    modes, handlers = tracer.graph.modes, tracer.scratch(_Handlers)
-    grad_enabled = modes.grad_enabled
-    modes.write(torch.is_grad_enabled, False)
-    handlers.depth += 1
-    try:
-        yield
-    finally:
-        handlers.depth -= 1
-        modes.write(torch.is_grad_enabled, grad_enabled)
+def _require_no_history(tracer: TorchTracer, ops: Sequence[RecordedOp], result: Value) -> None:
+    """A view of a parameter requires gradients even where they are off, but not below autograd."""
+    views = {op for op in ops if isinstance(op.example, Tensor) and op.example.requires_grad}
+    if views and any(type(each) is Symbolic and each.node in views for each in held_by([result])):
+        raise GraphBreak("a `__torch_dispatch__` gives a view of a tensor that requires gradients", SUBCLASS_HINT)
 
 
 def _after_handler(tracer: TorchTracer, op: Any, args: list[Value], kwargs: dict[str, Value], result: Value) -> Value:
     """Do what torch does for the operator's schema, above the handler: count writes, and tie views to their base."""
     written = written_operands(op, args, kwargs)
-    is_outermost = not tracer.scratch(_Handlers).depth
-    for operand in operands_in(tracer, written):
+    is_outermost = not tracer.graph.modes.is_below_autograd
+    for operand in map(_base_of, operands_in(tracer, written)):
         if is_outermost and type(operand) is not Virtual and is_wrapper(tracer, operand):
             tracer.env.write("{}({})", Const(overrides.count_write), operand)
     if written and operators.results(op):
         return written[0] if len(written) == 1 else new_tuple(written)
     if is_view(op) and is_wrapper(tracer, args[0]):
-        base = args[0].fields.get(VIEWED, args[0]) if type(args[0]) is Virtual else args[0]
+        base = _base_of(args[0])
         if type(base) is not Virtual and is_outermost and tracer.graph.modes.initial(torch.is_inference_mode_enabled):
             raise RunInCPython  # torch refuses such a view, unless the base too is an inference tensor
         for view in operands_in(tracer, [result]):
@@ -211,6 +248,10 @@ def _after_handler(tracer: TorchTracer, op: Any, args: list[Value], kwargs: dict
                 view.fields[VIEWED] = base
                 tracer.made_at[view] = tracer.step
     return result
+
+
+def _base_of(wrapper: Value) -> Value:
+    return wrapper.fields.get(VIEWED, wrapper) if type(wrapper) is Virtual else wrapper
 
 
 def written_operands(op: Any, args: Sequence[Value], kwargs: Keywords) -> list[Value]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from firesteel.capture.interpreter.calls import run_model
-from firesteel.capture.interpreter.exits import Raised, RunInCPython, WillRaise
+from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, WillRaise
 from firesteel.capture.interpreter.hash_tables import new_keywords
 from firesteel.capture.interpreter.tracer import Keywords, Model, Outcome, wraps_models
 from firesteel.capture.interpreter.values import ABSENT, NONE, NOT_IMPLEMENTED, Const, Known, Value, Virtual, new_tuple
@@ -36,6 +36,15 @@ from firesteel.torch_api.tracing import OPERATOR_NAMESPACES, OPERATOR_TYPES, Ten
 _PYTHON_MODULES = frozenset(
     "torch._tensor torch.functional torch.nn.functional torch.masked._ops torch._jit_internal".split()
 )
+# The models of these leave out calls that the function makes, and an override would miss them.
+_SHORTCUTS = frozenset(
+    """torch.get_default_device torch.autograd.grad torch.nn.modules.module.Module._apply
+    torch.autograd.profiler.record_function.__enter__ torch.nn.modules.rnn.RNNBase.check_hidden_size
+    torch.nn.modules.transformer.TransformerEncoder.forward torch.nn.modules.transformer._detect_is_causal_mask
+    torch.optim.optimizer._get_value""".split()
+)
+# Eager runs the functions that these are given, or runs them again, outside the modes that are active at the call.
+_CALLING_BACK = ("torch._higher_order_ops.", "torch.utils.checkpoint.checkpoint")
 _NEVER_OFFERED = frozenset({"as_subclass", "__getattribute__", "__setattr__", "__delattr__"})
 
 # What a wrapper answers from its outline, with no operator.
@@ -57,8 +66,11 @@ def overridable(target: Any, model: Model) -> Model:
     if model is run_in_cpython:
         return model
     if type(target) is types.FunctionType:
-        is_torchs = target.__globals__.get("__name__") in _PYTHON_MODULES
-        return partial(_python_function, target, model) if is_torchs else model
+        if target.__globals__.get("__name__") in _PYTHON_MODULES:
+            return partial(_python_function, target, model)
+        if (name := f"{target.__module__}.{target.__qualname__}") in _SHORTCUTS:
+            return partial(_shortcut, target, model)
+        return partial(_outside_modes, target, model) if name.startswith(_CALLING_BACK) else model
     return partial(_built_in, target, model) if _may_be_offered(target) else model
 
 
@@ -89,6 +101,18 @@ def _python_function(function: Any, model: Model, tracer: TorchTracer, /, *args:
     if not operands:
         return run_model(tracer, model, args, kwargs)
     return _on_twins(tracer, function.__name__, model, args, kwargs)
+
+
+def _shortcut(function: Any, model: Model, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    if is_overridden(tracer, list(operands_in(tracer, [*args, *kwargs.values()]))):
+        return tracer.as_written(function, *args, **kwargs)
+    return run_model(tracer, model, args, kwargs)
+
+
+def _outside_modes(function: Any, model: Model, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    if tracer.graph.overrides.has_mode:
+        raise GraphBreak(f"`{function.__name__}` is called under a TorchFunctionMode", "Enter the mode inside it.")
+    return run_model(tracer, model, args, kwargs)
 
 
 def _built_in(function: Any, model: Model, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
@@ -192,9 +216,8 @@ def _report(
 def _function_value(function: Any) -> Value:
     if type(function) is not types.MethodWrapperType:
         return Const(function)
-    accessor = getattr(
-        type(function.__self__), function.__name__
-    )  # each lookup of `Tensor.shape.__get__` makes another
+    # Each lookup of `Tensor.shape.__get__` makes another.
+    accessor = getattr(type(function.__self__), function.__name__)
     return Virtual(types.BuiltinMethodType, __func__=Const(accessor), __self__=Const(function.__self__))
 
 

@@ -7,6 +7,7 @@ the sum are operands of the contraction. What the target has no instruction for 
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
@@ -90,6 +91,8 @@ def quantized_matmul(
     if right.groups > 1 and not is_packed:
         return _by_dequantizing(cx, left.dequantized(cx), right, experts)
 
+    if zeros and not x_scales:  # an infinity less its product with a zero point would be NaN
+        cx.check(lambda total: abs(total) < math.inf, _group_sums(cx, x, 1))
     group = depth // max(left.groups, right.groups)
     bits = bits if is_packed and group % NIBBLE_GRAIN == 0 else 8
     dot = cx.target.integer_dot(x.dtype, bits) if x_scales else None
