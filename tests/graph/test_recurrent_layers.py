@@ -1,8 +1,11 @@
 """`nn.LSTM`, `GRU` and `RNN` are loops, with packed sequences too."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
-from graph_harness import check, final_graphs, live_objects, randn
+from graph_harness import check, final_graphs, lines_with, live_objects, randn
 from torch import nn
 from torch.nn.utils import rnn
 
@@ -53,6 +56,43 @@ def test_the_projection_and_the_weights_gradients_are_outside_the_loops():
     layer = nn.LSTM(3, 4)
     for text in final_graphs(lambda x: layer(x)[0], torch.randn(5, 2, 3, requires_grad=True)):
         assert text.split("\n\n")[1].count("mm(") == 1, text
+
+
+@pytest.mark.parametrize("padding", [None, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_small_embedding_is_projected_before_it_is_looked_up(padding):
+    layer = nn.GRU(16, 4)
+
+    def inputs():
+        table = torch.randn(4, 16).index_fill(0, torch.tensor(3), torch.nan)  # which no token names
+        return torch.randint(3, (6, 3)), table.requires_grad_()
+
+    program = lambda tokens, table, _: layer(nn.functional.embedding(tokens, table, padding))[0]
+    with logs.captured("post_grad_graphs") as texts:
+        check(program, with_parameters(layer, inputs))
+    products = [line for text in texts for line in lines_with(text, "mm(") + lines_with(text, "addmm(")]
+    assert any("[4, 12]" in line for line in products) and not any("[18, " in line for line in products), products
+
+
+@pytest.mark.slow
+def test_a_layer_of_static_sizes_needs_no_symbols():
+    code = """if True:
+        import sys, torch, firesteel
+        firesteel.compile(torch.nn.LSTM(3, 4, 2), fullgraph=True)(torch.randn(5, 2, 3))[0].sum().backward()
+        assert firesteel.stats()["kernels"] and not {"sympy", "torch._dynamo"} & sys.modules.keys()
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "error"), [({"freeze": True}, 1e-5), ({"quantize": "int8"}, 0.03)], ids=str)
+def test_a_frozen_layer_follows_its_weights(options, error):
+    layer, x = nn.LSTM(128, 128).eval(), torch.randn(5, 2, 128)
+    compiled = firesteel.compile(layer, fullgraph=True, **options)
+    with torch.no_grad(), logs.captured("post_grad_graphs") as texts:
+        for _ in range(2):
+            assert (compiled(x)[0] - layer(x)[0]).norm() < error * layer(x)[0].norm()
+            layer.weight_hh_l0.mul_(2)
+    assert "loop(" in texts[0]
 
 
 def packed(layer, **padding):

@@ -1,6 +1,8 @@
 """Regions in the graph stage: bodies that are written here as FX graphs, and `torch`'s own control flow operators."""
 
+import mmap
 import re
+import runpy
 from unittest import mock
 
 import pytest
@@ -10,11 +12,13 @@ from graph_harness import check, fast, final_graphs, live_objects, observe, rand
 from torch._higher_order_ops.associative_scan import associative_scan
 from torch._higher_order_ops.map import map as map_rows
 from torch._higher_order_ops.scan import scan
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel import passes
+from firesteel.loops.regions import Regions
 from firesteel.report import logs
 
 
@@ -177,6 +181,19 @@ def test_a_users_pass_sees_each_body_as_a_graph():
     torch.testing.assert_close(fast(recurrence, passes=[tanh_to_sine])(h, xs, w), expected)
 
 
+@pytest.mark.slow
+def test_a_reproducer_holds_the_body_of_its_loop(tmp_path, monkeypatch):
+    right = Regions.lower_loop
+    monkeypatch.setattr(Regions, "lower_loop", lambda *args: right(*args[:6], reverse=True))
+    monkeypatch.setenv("FIRESTEEL_NO_CACHE", "0")  # so that what the script sets is taken back
+    with pytest.raises(firesteel.MismatchError):
+        firesteel.compile(torch.nn.RNN(3, 4).requires_grad_(False), debug_dir=tmp_path)(torch.randn(5, 2, 3))
+    (script,) = tmp_path.rglob("reproduce.py")
+    assert "def loop_body" in script.read_text()
+    with pytest.raises(firesteel.MismatchError):
+        runpy.run_path(str(script))
+
+
 def test_a_break_names_the_construct_and_the_cause():
     program = lambda x: torch.cond(x.sum() > 0, lambda t: t[:2] * 2, lambda t: t + 1, (x,))
     with pytest.raises(firesteel.GraphBreakError, match=r"`torch.cond` .* branches differ in size or type: .*\[2\]"):
@@ -250,6 +267,111 @@ def test_a_loop_stores_only_the_rows_of_an_input_that_it_writes():
 
     (text,) = check_rolled(program, sequence(4, (9, 4), requires_grad=False), sequence(7, (9, 4), requires_grad=False))
     assert "updated(" in text
+
+
+def by_index(x, out, rows):
+    for t in range(len(x)):
+        out[rows[:2] + t] = x[t, 0] + out[rows[2:] + t]
+
+
+def by_mask(x, out, rows):
+    for row in x:
+        out.masked_fill_((torch.arange(12) == rows[1])[:, None, None], row[0])
+
+
+def by_window(x, out, rows):
+    for t in range(len(x)):
+        out[t : t + 2] += x[t, 0]
+
+
+def by_part_of_a_row(x, out, rows):
+    for t in range(len(x)):
+        out[t, -1] = out[t, 0] + x[t, 0]
+
+
+def by_inner_loop(x, out, rows):
+    for row in x:
+        for t in range(len(x)):
+            out[t] += row[0]
+
+
+@pytest.mark.parametrize("has_history", [False, *slow(True)])
+@pytest.mark.parametrize("program", [by_index, by_part_of_a_row, *slow(by_mask, by_window, by_inner_loop)])
+def test_a_loop_leaves_alone_the_elements_that_eager_does_not_write(program, has_history, tmp_path):
+    """A page of a private map shows later changes to its file, unless the page has been written."""
+    path, length = tmp_path / "pages", 24 * mmap.PAGESIZE
+
+    def scenario(function):
+        path.write_bytes(bytes(length))
+        out = torch.from_file(str(path), size=length // 4, dtype=torch.float32).view(12, 2, -1).detach()
+        (x,) = sequence(4, requires_grad=has_history)()
+        with logs.captured("post_grad_graphs") as texts:
+            function(x, out, torch.tensor([1, 5, 1, 7]))
+        assert function is program or "loop(" in texts[0]
+        with path.open("r+b") as file:
+            file.write(torch.ones(length // 4).numpy().tobytes())
+        return out.detach().clone(), has_history and torch.autograd.grad(out.square().mean(), x)
+
+    same(scenario, program)
+
+
+class TwoStreams(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+
+    def forward(self, a, b):
+        for _ in range(3):
+            a, b = self.left(a).tanh(), self.right(b).sin()
+        return a, b
+
+
+@pytest.mark.parametrize("is_stack", [False, *slow(True)])
+def test_independent_results_can_be_differentiated_one_after_the_other(is_stack):
+    layers = torch.nn.ModuleList(TwoStreams() for _ in range(7))
+
+    def program(x, a, b):
+        for each in layers if is_stack else x:
+            a, b = each(a, b) if is_stack else ((a + each).tanh(), (b * each).sin())
+        return a, b
+
+    def scenario(function):
+        x, a, b = sequence(5, (4,), (4,))()
+        for each in function(x, a.exp(), b.exp()):
+            each.sum().backward()
+        return x.grad, a.grad, b.grad
+
+    same(scenario, program)
+
+
+def test_a_parameter_that_eager_does_not_save_may_change_before_the_backward_pass():
+    def program(x, h, bias):
+        for row in x:
+            h = (h * row + bias).tanh()
+        return h
+
+    def scenario(function):
+        x, h, bias = sequence(3, (4,), (4,))()
+        last = function(x, h, bias)
+        bias.detach().add_(1)
+        batched = torch.autograd.grad(last, x, torch.eye(4), retain_graph=True, is_grads_batched=True)
+        return batched, torch.autograd.grad(last.sum(), bias)
+
+    same(scenario, program)
+
+
+@pytest.mark.slow
+def test_a_second_derivative_of_a_stack_outside_the_context_that_chose_its_attention():
+    layers = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(4, 1, 8, 0.0) for _ in range(7)))
+
+    def scenario(function):
+        x = torch.randn(3, 2, 4, requires_grad=True)
+        with sdpa_kernel(SDPBackend.MATH):
+            y = function(x)
+        (slope,) = torch.autograd.grad(y[..., 0].sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().mean() / 100, x)
+
+    same(scenario, layers)
 
 
 def test_a_write_shows_through_another_view_of_its_memory():

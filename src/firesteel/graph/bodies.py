@@ -222,7 +222,7 @@ class LoopEditor:
     def row(self, stack: Node) -> Node:
         """Return, in the body, this iteration's row of a tensor from outside."""
         fakes, whole = self.outer.fakes, tensor_of(stack)
-        if not isinstance(value_of(self.index), torch.SymInt):  # nothing has read it so far
+        if type(value_of(self.index)) is int and type(self.count) is not int:  # nothing has read it so far
             self.index = self.inner.placeholder("index", fakes.loop_index(self.count))
         value = fakes.run(aten.select.int, (whole, 0, 0), {})  # with no symbol in its offset, it is quick to infer from
         return self.inner.add(aten.select.int, (self.invariant(stack), 0, self.index), {}, value)

@@ -32,7 +32,7 @@ from firesteel.support.fx_nodes import (
 from firesteel.support.trees import leaves
 from firesteel.torch_api import aten_properties, operators
 from firesteel.torch_api.operators import Operator, name_of, parameters
-from firesteel.torch_api.symbolic import depends_on_data, statically_known_true
+from firesteel.torch_api.symbolic import statically_known_true, unbacked_scalars
 
 aten = torch.ops.aten
 _OWN_OPERATORS = frozenset(
@@ -125,7 +125,7 @@ def can_fail(node: Node) -> bool:
     if node.target is updated:
         return _name(args[3]) not in aten_properties.INFALLIBLE_UPDATES
     if node.target is aten.select.int:  # guards cover any index but one that is read from a tensor
-        if not isinstance(args[2], Node) or not depends_on_data(position := value_of(args[2])):
+        if not isinstance(args[2], Node) or not unbacked_scalars(position := value_of(args[2])):
             return False
         return not all(map(statically_known_true, (position >= 0, position < tensor_of(args[0]).shape[args[1]])))
     return not (is_view(node) or is_pointwise(node) or op_name(node) in aten_properties.INFALLIBLE)

@@ -19,7 +19,7 @@ from torch.fx import Node
 from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import contiguous_strides, disjoint, equal, is_dense, may_self_overlap, same_type
 from firesteel.graph.nodes import UnsupportedError
-from firesteel.runtime.ops.functional import updated
+from firesteel.runtime.ops.functional import store_changes, updated
 from firesteel.support.fx_nodes import tensor_of
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.operators import Operator
@@ -39,6 +39,7 @@ class TracedStorage:
     writes: list[Tensor] = field(default_factory=list)  # the geometry of each so far
     is_overwritten: bool = False  # one write has covered all of it
     has_views: bool = False
+    has_selective_writes: bool = False  # one has left some elements of its target alone
     inference: bool = field(default_factory=torch.is_inference_mode_enabled)
 
     @property
@@ -105,6 +106,7 @@ class AliasTracker:
         self.builder = builder
         self.touched: set[TracedStorage] = set()  # those read since this was last cleared
         self.written: list[Alias] = []  # the target of each write to an input
+        self.revisions: dict[Node, Node] = {}  # to write one of these is to store how it differs from a snapshot
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
 
     def __getitem__(self, tensor: Tensor) -> Alias:
@@ -150,6 +152,8 @@ class AliasTracker:
     def write(self, target: Alias, value: Node) -> None:
         _refuse_self_overlap(target.geometry)
         part, whole = target.geometry, target.root.geometry
+        if value in self.revisions and target.storage.holds_callers_values:
+            return self.write_part(target, store_changes, self.revisions[value], value)
         if not same_type(tensor_of(value), part):
             value = self.builder.copy(value, part, contiguous_strides(part.shape))
         if equal(part.numel() * part.itemsize, whole.numel() * whole.itemsize):
@@ -164,7 +168,7 @@ class AliasTracker:
             else:
                 raise UnsupportedError(f"a write through {alias.step.op}")
 
-    def write_part(self, target: Alias, op: Operator, /, *args: Any, **kwargs: Any) -> None:
+    def write_part(self, target: Alias, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         """Write a part of an input with an in-place operator, whose other arguments hold nodes."""
         _refuse_self_overlap(target.geometry, target.root.geometry)
         steps = [alias.step for alias in target.lineage() if alias.step and alias.step.op not in _IDENTITY_VIEWS][::-1]

@@ -223,6 +223,7 @@ class Functionalizer(Observer):
     def write_selected(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         """Record an operator that writes only the elements that an index or a mask selects."""
         target, *rest = args
+        self.aliases[target].storage.has_selective_writes = True
         if not self.aliases[target].storage.holds_callers_values:
             return self.write(op, args, kwargs)
         self._check_overlap(op, [target], (args, kwargs))

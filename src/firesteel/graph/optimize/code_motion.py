@@ -142,6 +142,8 @@ class CodeMotion:
 
     def _sweep(self, position: object, size: Any) -> Sweep | None:
         value = value_of(position) if isinstance(position, Node) else None
+        if position is self.loop.index and type(value) is int:  # with no symbol, it only takes the rows of stacks
+            return Sweep(0, self.loop.count, 1, False)
         found = sweep(self.outer, value, value_of(self.loop.index), self.loop.count, size)
         is_plain = found and (equal(self.loop.count, size) or not unbacked_scalars([self.loop.count, size]))
         return found if is_plain else None

@@ -32,7 +32,7 @@ from firesteel.support.fx_nodes import (
     tensor_of,
     value_of,
 )
-from firesteel.torch_api import aten_properties, operators
+from firesteel.torch_api import aten_properties
 from firesteel.torch_api.dispatch_modes import real_tensors
 from firesteel.torch_api.symbolic import unbacked_scalars
 
@@ -115,7 +115,7 @@ def _reads_alike_on_a_gpu(user: Node, dtype: torch.dtype) -> bool:
     """16-bit arithmetic takes a scalar from the CPU in float32, but would round one from the GPU."""
     if not is_tensor(user) or (result := tensor_of(user)).device.type != "cuda":
         return False
-    name = operators.name_of(args_of(user)[3]).removesuffix("_") if user.target is updated else op_name(user)
+    name = args_of(user)[3].__name__.partition(".")[0].removesuffix("_") if user.target is updated else op_name(user)
     if name in aten_properties.FILLS:  # ATen checks on the host that a number of another type fits
         return result.dtype == dtype
     return name in aten_properties.COPIES or (is_pointwise(user) and (result.itemsize != 2 or result.dtype == dtype))

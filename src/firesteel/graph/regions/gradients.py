@@ -14,10 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from firesteel.graph.bodies import (
-    set_region,
-    stack_like,
-)
+from firesteel.graph.bodies import set_region, stack_like
 from firesteel.graph.functionalize.trace import Trace
 from firesteel.graph.nodes import UnsupportedError, drawn_devices
 from firesteel.graph.regions.saved_values import CutBody, Flow
@@ -27,14 +24,7 @@ from firesteel.runtime.ops import derived_bodies
 from firesteel.runtime.ops.functional import random_state
 from firesteel.runtime.ops.higher_order import Region, call, cond, loop, while_loop
 from firesteel.runtime.transactions.random_streams import shared_generator
-from firesteel.support.fx_nodes import (
-    Body,
-    meta,
-    outputs_of,
-    provenance_of,
-    tensor_of,
-    value_of,
-)
+from firesteel.support.fx_nodes import Body, meta, outputs_of, provenance_of, tensor_of, value_of
 from firesteel.torch_api import autograd
 from firesteel.torch_api.autograd import Modes
 from firesteel.torch_api.dispatch_modes import real_tensors
@@ -117,9 +107,8 @@ class Site:
         return {at for each in self.bodies for at in each.sources(results)}
 
     def _flow(self, arriving: set[int]) -> Flow:
-        carried, given, steady = set(range(self.width)), set(arriving), set(arriving)
-        while more := (self._sources(given) & carried) - given:
-            given |= more
+        carried, steady = set(range(self.width)), set(arriving)
+        given = self.bodies[0].with_carried_sources(arriving, self.width)
         while fewer := (steady & carried) - self._sources(steady):
             steady -= fewer
         return Flow(
@@ -127,14 +116,14 @@ class Site:
         )
 
     def _note_saved(self, read: Sequence[int]) -> None:
-        """Note the operands that the user must leave alone: those that eager saves, and parameters, to spare copies."""
+        """Note the operands that the user must leave alone: those that eager saves. The rest are saved as copies."""
         for at, operand in enumerate(self.operands):
             if isinstance(operand, Tensor):
                 use = self._uses[id(operand)]
                 is_intact = autograd.version(operand) == use.version
                 if at in read and not is_intact and self.region is call:
                     raise UnsupportedError("a tensor is written after it was saved for the backward pass")
-                use.is_saved |= is_intact and (at in read or (operand.requires_grad and operand.is_leaf))
+                use.is_saved |= is_intact and at in read
 
     def _from_saved_values(self, flow: Flow, given: Gradients) -> Gradients | None:
         """Return None if the node cannot save what is needed, or saves for another flow already."""

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from firesteel.graph.bodies import add_region, blank, dense_like, stack_like
 from firesteel.graph.functionalize.aliasing import may_overlap
 from firesteel.graph.functionalize.trace import Trace, refusals_as_unsupported, run_captured
-from firesteel.graph.geometry import equal, is_dense, same_strides, same_type
+from firesteel.graph.geometry import is_dense, same_strides, same_type
 from firesteel.graph.nodes import UnsupportedError, draws
 from firesteel.graph.regions import writes
 from firesteel.graph.regions.gradients import Site
@@ -26,6 +26,7 @@ from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact, Run
 from firesteel.runtime.ops import derived_bodies
 from firesteel.runtime.ops.higher_order import Region, call, cond, loop, reference_of, while_loop
+from firesteel.runtime.ops.recurrent import time_step
 from firesteel.support.fx_nodes import (
     captured_value,
     defines_symbol,
@@ -128,16 +129,14 @@ class RegionRecorder:
         if not traced.written:
             make = lambda: ((traced.body, traced.operands(outer, operands)), map(tensor_of, traced.results))
             return self._node(outer, call, (body, list(operands)), [traced], make)
-        targets = [operands[at] for at in traced.written]
-        in_part = not all(
-            equal(each.geometry.numel(), each.root.geometry.numel()) for each in traced.trace.aliases.written
-        )
+        in_part = not all(writes.writes_whole(outer, traced, at) for at in traced.written)
         if in_part or writes.sharing(outer, traced, operands):  # the body would copy the whole, of a cache say
             raise _NoRegion("it writes a part of a tensor from outside")
         pure = self._partial(derived_bodies.on_states, body, 0, 0, tuple(traced.written))
-        results = self._call(outer, pure, [*(each.clone() for each in targets), *operands])
-        for at, target, new in zip(traced.written, targets, results):
-            writes.store(outer, traced, at, target, new)
+        targets = [writes.WrittenOperand(outer, traced, at, operands[at]) for at in traced.written]
+        results = self._call(outer, pure, [*(each.initial for each in targets), *operands])
+        for target, new in zip(targets, results):
+            target.store(new)
         return results[len(targets) :]
 
     def _traced_call(self, outer: Trace, body: Run, operands: Sequence[Any]) -> TracedBody:
@@ -150,6 +149,8 @@ class RegionRecorder:
             raise _NoRegion("two of its results share memory")
         if any(defines_symbol(node) and node.op != "placeholder" for node in traced.builder.graph.nodes):
             raise _NoRegion("it reads a number from a tensor")
+        if len(traced.strands()) > 1 and not is_derived:
+            raise _NoRegion("its results can be differentiated apart")
         with building(outer):
             traced.close(self._name("block"), [dense_like(outer.builder.fakes, each) for each in traced.outputs])
         return traced
@@ -165,7 +166,7 @@ class RegionRecorder:
         if (type(count) is int and count <= 1) or (is_guarded and count <= 0):  # a gradient needs a row to start from
             return reference_of(loop)(body, count, carried, invariants, reverse)
         with building(outer):
-            index = _index_of(body)
+            index = _index_of(body, count)
             index = fakes.loop_index(count) if index is None else index
             fakes.symbolic |= isinstance(index, SYMBOLIC)
         traced = _fixed_point(outer, body, carried, invariants, index)
@@ -173,6 +174,8 @@ class RegionRecorder:
             _refuse_assumptions(outer, traced)
         if traced.written:
             return self._writing_loop(outer, traced, body, count, width, operands, reverse)
+        if outer.parent is None and len(traced.strands(width)) > 1 and not _draws(traced):
+            return self._loop_for_each_strand(outer, traced, body, count, width, operands, reverse)
 
         def make() -> Any:
             rows = [blank(fakes, each, each.shape) for each in traced.outputs[width:]]
@@ -182,6 +185,19 @@ class RegionRecorder:
             return (closed, count, given[:width], given[width:], reverse), [*states, *stacks]
 
         return self._node(outer, loop, (body, count, list(carried), list(invariants), reverse), [traced], make)
+
+    def _loop_for_each_strand(
+        self, outer: Trace, traced: TracedBody, body: Run, count: Any, width: int, operands: list[Any], reverse: bool
+    ) -> Results:
+        """Loop fission, since a pass frees a loop whole. Each copy is later pruned to the results that it gives."""
+        results: dict[int, Tensor] = {}
+        for strand in traced.strands(width):
+            others = _active(operands) - traced.sources(strand) - {at for at in strand if at < width}
+            given = [each.detach() if at in others else each for at, each in enumerate(operands)]
+            part = functools.partial(derived_bodies.differentiable_in, body, sorted(strand))
+            found = self._loop(outer, part, count, given[:width], given[width:], reverse)
+            results = dict(enumerate(found)) | results | {at: found[at] for at in strand}
+        return list(results.values())
 
     def _writing_loop(
         self, outer: Trace, traced: TracedBody, body: Run, count: Any, width: int, operands: list[Any], reverse: bool
@@ -193,14 +209,14 @@ class RegionRecorder:
             with _refusing():
                 body, operands = writes.through_bases(outer, body, operands, shared)
             return self._loop(outer, body, count, operands[:width], operands[width:], reverse)
-        targets = [operands[at] for at in traced.written]
+        targets = [writes.WrittenOperand(outer, traced, at, operands[at], count) for at in traced.written]
         pure = functools.partial(
             derived_bodies.on_states, body, 1 + width, width, [at - width for at in traced.written]
         )
-        carried = [*operands[:width], *(each.clone() for each in targets)]
+        carried = [*operands[:width], *(each.initial for each in targets)]
         results = self._loop(outer, pure, count, carried, operands[width:], reverse)
-        for at, target, new in zip(traced.written, targets, results[width:]):
-            writes.store(outer, traced, at, target, new, count)
+        for target, new in zip(targets, results[width:]):
+            target.store(new)
         return [*results[:width], *results[width + len(targets) :]]
 
     def _while_loop(self, outer: Trace, test: Run, body: Run, carried: Results, invariants: Sequence[Any]) -> Results:
@@ -289,20 +305,27 @@ def _trace(outer: Trace, body: Run, examples: Sequence[Any], active: Collection[
         raise _NoRegion("it turns gradients on, and its results need them")
     if traced.differentiable and any(map(_is_foreign, nested_nodes(traced.builder.graph))):
         raise _NoRegion("it calls a custom operator, which a second derivative would call again")
+    has_plain_attention = any(node.target is aten._safe_softmax.default for node in nested_nodes(traced.builder.graph))
+    if traced.differentiable and has_plain_attention and not torch.backends.cuda.flash_sdp_enabled():
+        raise _NoRegion("its attention is under `sdpa_kernel`, which a second derivative may be outside")
     return traced
+
+
+def _draws(traced: TracedBody) -> bool:
+    return any(draws(node.target, node.args, node.kwargs) for node in nested_nodes(traced.builder.graph))
 
 
 def _is_foreign(node: fx.Node) -> bool:
     return has_effect(node) and getattr(node.target, "namespace", "aten") != "aten"
 
 
-def _index_of(body: Run) -> Any:
-    """Return the value that capture gave a body's index, which its guards are about, or None if there is none."""
+def _index_of(body: Run, count: Any) -> Any:
+    """Return the symbol that capture gave a body's index, 0 if it needs none, or None if it needs a new one."""
     if isinstance(body, CapturedBody):
         return captured_value(placeholders(body.module.graph)[0])
     if not isinstance(body, functools.partial) or body.func not in derived_bodies.KEEPING_THE_INDEX:
-        return None
-    index = _index_of(body.args[0])
+        return 0 if getattr(body, "func", None) is time_step and type(count) is int else None
+    index = _index_of(body.args[0], count)
     return None if body.func is derived_bodies.step_back and type(index) is int else index
 
 
@@ -323,7 +346,7 @@ def _fixed_point(outer: Trace, body: Run, carried: Results, invariants: Sequence
         if not gained and not is_relaid:
             return traced
         if is_relaid:
-            if any(draws(node.target, node.args, node.kwargs) for node in nested_nodes(traced.builder.graph)):
+            if _draws(traced):
                 raise _NoRegion("it draws random numbers, and its first iteration has other strides than the rest")
             with building(outer):
                 states = [dense_like(fakes, each) for each in following]

@@ -19,7 +19,7 @@ from firesteel.graph.nodes import UnsupportedError
 from firesteel.runtime.artifact import Run
 from firesteel.support.fx_nodes import Body, is_backward, tensor_of, value_of
 from firesteel.torch_api import autograd
-from firesteel.torch_api.autograd import Modes
+from firesteel.torch_api.autograd import Modes, saved_names
 
 
 @contextmanager
@@ -27,6 +27,27 @@ def building(trace: Trace) -> Iterator[None]:
     """Step out from under a trace's tracer, in order to add nodes by hand."""
     with trace.builder.fakes.unobserved(), trace.builder.fakes.active(), plain_modes():
         yield
+
+
+class StaticIndex:
+    """Stands for the index in a body that only takes rows with it, since a symbol would take seconds of imports.
+
+    The first row is traced, and then its node and that of its gradient get the index in the place of 0.
+    """
+
+    def __init__(self, trace: Trace, node: Node) -> None:
+        self._trace, self._node = trace, node
+
+    def row_of(self, stack: Tensor) -> Tensor:
+        self._put_into(row := stack.select(0, 0))
+        if row.grad_fn is not None:
+            row.grad_fn.register_hook(lambda found, _: self._put_into(found[0]))
+        return row
+
+    def _put_into(self, result: Tensor | None) -> None:
+        if result is not None:
+            node = self._trace.tracer.read(result)
+            node.update_arg(len(node.args) - 1, self._node)
 
 
 class TracedBody:
@@ -55,8 +76,10 @@ class TracedBody:
                 if isinstance(example, (Tensor, torch.SymFloat, torch.SymBool))
             }
             given = [self.inputs[at].value if at in self.inputs else each for at, each in enumerate(examples)]
+            if self.index is not None:
+                given.insert(0, StaticIndex(trace, self.index) if type(index) is int else index)
             with trace.tracer:
-                self.outputs: list[Tensor] = list(body(*given) if index is None else body(index, *given))
+                self.outputs: list[Tensor] = list(body(*given))
                 if not all(isinstance(each, Tensor) for each in self.outputs):
                     raise UnsupportedError("a body gives something other than tensors")
                 self._roots = [each.grad_fn for each in self.outputs]  # to ask a view may take that view again
@@ -130,3 +153,19 @@ class TracedBody:
     def sources(self, results: Iterable[int]) -> set[int]:
         """Return the positions of the inputs that get gradients from some results."""
         return {self._histories[each] for each in self.functions(results) if each in self._histories}
+
+    def with_carried_sources(self, results: Iterable[int], width: int) -> set[int]:
+        """Add to some results the carried values, of which there are `width`, that their gradients go through."""
+        found = set(results)
+        while more := {at for at in self.sources(found) if at < width} - found:
+            found |= more
+        return found
+
+    def strands(self, width: int = 0) -> list[set[int]]:
+        """Group the differentiable results so that, in eager, a pass from one group frees nothing of another's."""
+        groups: list[set[Any]] = []
+        for at in sorted(self.differentiable):
+            results = self.with_carried_sources([at], width)
+            group = results | {each for each in self.functions(results) if saved_names(each.__class__)}
+            groups = [*filter(group.isdisjoint, groups), group.union(*(each for each in groups if each & group))]
+        return [{each for each in group if type(each) is int} for group in groups]

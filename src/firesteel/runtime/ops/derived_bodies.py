@@ -56,6 +56,10 @@ def on_views(body: Run, count: int, views: Mapping[int, tuple[int, Views]], *arg
 # Gradients
 
 
+def differentiable_in(body: Run, kept: Sequence[int], *arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(each if at in kept else each.detach() for at, each in enumerate(body(*arguments)))
+
+
 def as_in_forward(autocast: Autocast) -> AbstractContextManager[None]:
     return Modes.current()._replace(grad=True, autocast=autocast, autocast_cache=False).installed()
 
@@ -122,4 +126,5 @@ def skipped(width: int, turns: Tensor, *operands: Any) -> tuple[Tensor, ...]:
     return operands[:width]
 
 
-KEEPING_THE_INDEX = (on_states, on_views, stacking_states, step_back)  # they hand a loop's index to the other body
+# These hand a loop's index to the other body.
+KEEPING_THE_INDEX = (on_states, on_views, differentiable_in, stacking_states, step_back)

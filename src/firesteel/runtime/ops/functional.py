@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -79,7 +79,7 @@ aten = torch.ops.aten
 Views: TypeAlias = Sequence[tuple[Operator, Sequence[Any]]]  # each with its arguments after the tensor
 
 
-def update(whole: Tensor, views: Views, op: Operator, /, *args: Any, **kwargs: Any) -> None:
+def update(whole: Tensor, views: Views, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Call an in-place operator on a view of `whole`."""
     for view, settings in views:
         whole = view(whole, *settings)
@@ -91,6 +91,23 @@ def updated(whole: Tensor, region: Tensor, views: Views, op: Operator, /, *args:
     copy = whole.new_empty_strided(whole.shape, whole.stride()).copy_(whole)
     update(copy, views, op, *args, **kwargs)
     return copy
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy that no pass sees through, so that all its readers get the same values whatever other threads write."""
+    return tensor.clone()
+
+
+def store_changes(target: Tensor, old: Tensor, new: Tensor) -> None:
+    """Write the elements of `new` whose bits are not those of `old`, which is a snapshot of the target."""
+    target, old, new = map(_bits, (target, old, new))
+    changed = old != new
+    target.masked_scatter_(changed, new.masked_select(changed))
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
 
 
 def updates_between(given: Node, value: Node) -> list[Node] | None:

@@ -39,6 +39,11 @@ def reference_of(region: Region) -> Region:
     return region.__wrapped__  # type: ignore[attr-defined]
 
 
+def row_at(stack: Tensor, index: Any) -> Tensor:
+    """Select with a loop's index. A body that has no other use for that can be traced with no symbol for it."""
+    return index.row_of(stack) if hasattr(index, "row_of") else stack.select(0, index)
+
+
 # On fakes a body runs only as often as it takes to learn the results' types
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from firesteel.runtime.ops.higher_order import loop
+from firesteel.runtime.ops.higher_order import loop, row_at
 from firesteel.torch_api.autograd import any_autocast_enabled, in_forward_mode
 from firesteel.torch_api.symbolic import statically_known_true
 from firesteel.torch_api.tracing import check, pack_padded, pad_packed, transforms_active
@@ -48,12 +48,17 @@ def relu_cell(given: Tensor, recurrent: Tensor, state: State) -> State:
 def time_step(cell: Cell, index: int, *operands: Any) -> tuple[Tensor, ...]:
     """The body of a layer's loop. Code motion makes one GEMM of the inputs' projections."""
     *state, inputs, live, input_weight, hidden_weight, input_bias, hidden_bias, projection = operands
-    given = functional.linear(inputs.select(0, index), input_weight, input_bias)
+    given = functional.linear(row_at(inputs, index), input_weight, input_bias)
     hidden, *rest = cell(given, functional.linear(state[0], hidden_weight, hidden_bias), state)
     new = [hidden if projection is None else functional.linear(hidden, projection), *rest]
     if live is not None:  # a sequence keeps its state once it has ended, or until it begins
-        new = [each.where(live.select(0, index).unsqueeze(1), old) for each, old in zip(new, state)]
+        new = [each.where(row_at(live, index).unsqueeze(1), old) for each, old in zip(new, state)]
     return *new, new[0]
+
+
+def _assume(condition: Any) -> None:
+    if condition is not True:  # torch imports sympy even to check that
+        check(condition)
 
 
 # Packed sequences
@@ -95,10 +100,10 @@ def _has_elements(tensor: Tensor) -> bool:
 
 def _batch_of(batch_sizes: Tensor) -> Any:
     """Return the number of sequences. Where the same graph packed them, no data need be read."""
-    check(batch_sizes.shape[0] >= 1)
+    _assume(batch_sizes.shape[0] >= 1)
     if (batch := getattr(batch_sizes, "firesteel_batch", None)) is None:
         batch = batch_sizes[0].item()
-        check(batch >= 1)
+        _assume(batch >= 1)
     return batch
 
 
@@ -106,14 +111,14 @@ def pack(padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Te
     if not (padded.is_cpu and padded.ndim >= 2 and _has_elements(padded) and _is_lengths(lengths)):
         return None
     padded = padded.transpose(0, 1) if batch_first else padded
-    check(lengths.shape[0] == padded.shape[1])
+    _assume(lengths.shape[0] == padded.shape[1])
     aten._assert_async((lengths[:-1] >= lengths[1:]).all() & (lengths[-1] > 0))
     longest: Any = lengths[0].item()
-    check(longest >= 1)
-    check(longest <= padded.shape[0])
+    _assume(longest >= 1)
+    _assume(longest <= padded.shape[0])
     live = torch.arange(longest, device="cpu").unsqueeze(1) < lengths
     steps, lanes = live.nonzero().unbind(1)
-    check(steps.shape[0] >= 1)
+    _assume(steps.shape[0] >= 1)
     batch_sizes: Any = live.sum(1)
     batch_sizes.firesteel_batch = padded.shape[1]
     return padded[steps, lanes].contiguous(), batch_sizes
@@ -126,7 +131,7 @@ def pad(
         return None
     batch, steps = _batch_of(batch_sizes), batch_sizes.shape[0]
     if not statically_known_true(length == steps) and length > 0:
-        check(length >= steps)
+        _assume(length >= steps)
         known = torch.arange(length, device="cpu")
         batch_sizes = batch_sizes[known.clamp(max=steps - 1)] * (known < steps)
     packing = _Packing.of(batch_sizes, data.shape[0], batch)
@@ -153,14 +158,14 @@ def _layers(cell: Cell, gates: int, inputs: Tensor, *arguments: Any) -> tuple[Te
         return None
     if batch_sizes is None:
         inputs, live = inputs.transpose(0, 1) if batch_first else inputs, None
-        check(inputs.shape[0] >= 1)
+        _assume(inputs.shape[0] >= 1)
     elif _is_lengths(batch_sizes):
         packing = _Packing.of(batch_sizes, inputs.shape[0], _batch_of(batch_sizes))
         places, inputs, live = packing.places(inputs.shape[0]), packing.padded(inputs), packing.live
     else:
         return None
     for each in states:
-        check(each.shape[1] == inputs.shape[1])
+        _assume(each.shape[1] == inputs.shape[1])
     body, finals = functools.partial(time_step, cell), []
     for layer in range(depth):
         outputs = []

@@ -352,6 +352,7 @@ def unfold_backward(cx: Context, gradient: Lazy, _: object, dim: int, size: Inde
 def update_input(cx: Context, whole: Lazy, region: Lazy, _: object, op: Operator, /, *args: Any, **kwargs: Any) -> Lazy:
     """Lower a write to a part of an input, as stores to just the elements that eager stores to."""
     require(whole.whole and region.stage is whole.stage, "only ATen can take the view that it writes")
+    require(isinstance(op, Operator), Reason.NO_LOWERING)
     name, _, overload = op.__name__.partition(".")
     functional: Any = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
     cx.require_rule(functional, [size for each in (whole, region, *leaves(args, Lazy)) for size in each.sizes])
