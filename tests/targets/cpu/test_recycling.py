@@ -88,6 +88,16 @@ def test_what_is_kept_is_bounded_and_released(monkeypatch):
     assert fast(torch.ones(SIZE)).eq(2).all() and kept() == before
 
 
+def test_a_result_that_keeps_growing_is_not_kept():
+    firesteel.reset()
+    fast, before = doubling(dynamic=True), kept()
+    for more in range(5):
+        fast(torch.ones(SIZE + more))
+    assert kept() == before
+    fast(torch.ones(SIZE + more))
+    assert kept() > before
+
+
 def test_threads_get_results_of_their_own():
     fast = doubling()
     with ThreadPoolExecutor(4) as pool:

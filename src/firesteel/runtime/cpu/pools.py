@@ -27,6 +27,7 @@ SLACK = 4  # a call that uses less than this part of a large arena is no reason 
 SMALLEST_RECYCLED = 256 << 10  # bytes of one result
 MOST_RECYCLED = 1 << 30  # bytes of all
 SPARES = 2  # for each result, since in `y = f(x)` the last one still lives during the call
+MOST_MISSES = 2  # a result whose size changes in each call, as a decoder's cache does, would never fit a spare
 
 Numbers = tuple[int, ...]
 round_ends = itertools.cycle([False] * (ROUND - 1) + [True])  # each call takes one, which runs no Python
@@ -97,6 +98,8 @@ class Recycler:
         self._allocate = allocate
         self._fewest = SMALLEST_RECYCLED // itemsize if is_tested(Shortcut.RECYCLING) else math.inf
         self._spares: list[_Spare] = []
+        self._misses = 0  # calls in a row whose layout was not the last one's
+        self._layout: object = None
         self._reference = weakref.ref(self, _holders.discard)
 
     def empty(self, sizes: Numbers, strides: Numbers) -> torch.Tensor:
@@ -104,6 +107,9 @@ class Recycler:
             return self._allocate(sizes, strides)
         layout = sizes, strides, torch.is_inference_mode_enabled()
         spares = self._take()
+        self._misses, self._layout = 0 if layout == self._layout else self._misses + 1, layout
+        if self._misses > MOST_MISSES:
+            return self._allocate(sizes, strides)
         spare = next((each for each in spares if each.layout == layout and each.state == each.unshared), None)
         if spare is None:
             spares = [each for each in spares if each.layout == layout][1 - SPARES :]
