@@ -259,6 +259,52 @@ def test_arguments_that_differ(replayed):
     compare(Model(with_forward(forward)))
 
 
+@pytest.mark.parametrize("holder", ["tuple", "tuple in the class", "class"])
+def test_a_layer_that_reaches_the_first_one_by_the_callers_path(holder):
+    def find(layer, layers):
+        return layer.first if holder == "class" else (layers or layer.siblings)[0]
+
+    cls = with_forward(lambda self, x, layers: self.linear(x) + find(self, layers).shift)
+    cls.siblings = layers = tuple(cls().requires_grad_(False) for _ in range(DEPTH))
+    cls.first = layers[0]
+    cls.forward = torch.compiler.nested_compile_region(cls.forward) if holder == "class" else cls.forward
+
+    def model(x, layers):
+        x = x + 1
+        for layer in (cls.first, *layers[1:]) if holder == "class" else layers or cls.siblings:
+            x = layer(x, layers)
+        return x
+
+    given = None if holder == "tuple in the class" else layers
+    agree(lambda compile: compile(model)(torch.randn(3, 4), given), backend="eager", verify="never")
+
+
+@pytest.mark.parametrize("write", [lambda part: part.fill_(3), lambda part: torch._foreach_add_([part], 3)])
+def test_a_result_that_the_layer_has_written_is_no_constant(write):
+    def forward(self, x):
+        write((counts := torch.zeros(2, dtype=torch.long))[1:])
+        return self.linear(x), counts
+
+    def model(x):
+        x, counts = x + 1, []
+        for layer in layers:
+            x, new = layer(x)
+            counts += new.tolist()
+        return counts
+
+    layers = Stack(with_forward(forward)).requires_grad_(False).layers
+    agree(lambda compile: compile(model)(torch.randn(3, 4)), backend="eager", verify="never")
+
+
+def test_a_write_to_one_of_two_results_that_share_memory():
+    def model(x):
+        results = [x.sin(), *(layer(x) for layer in layers)][1:]
+        return [(row.mul_(2), whole) for whole, row in results]
+
+    layers = Stack(with_forward(lambda self, x: (y := self.linear(x), y[0]))).requires_grad_(False).layers
+    agree(lambda compile: compile(model)(torch.randn(3, 4)), backend="eager")
+
+
 def test_a_write_ahead_of_the_call_is_seen(replayed):
     class Model(Stack):
         def forward(self, x, target):

@@ -38,6 +38,7 @@ class NewTensor(NamedTuple):
     op: RecordedOp
     cls: type
     fake: Any  # the call cache's template
+    writes: int  # to its memory so far, after which it is no longer what its op made
 
 
 class NewContainer(NamedTuple):
@@ -99,8 +100,10 @@ class Interface:
         match template:
             case Again(position):
                 return list(self.crossed)[position]
-            case NewTensor(op, cls, fake):
+            case NewTensor(op, cls, fake, writes):
                 ops[op].example = self.inputs.cache.rebuild(fake, self._fakes())
+                aliases = self.inputs.cache.aliases(ops[op].example)
+                aliases.writes = writes if aliases.root is ops[op].example else aliases.writes
                 value = Symbolic(cls, ops[op].example, ops[op])
             case NewContainer(cls, templates):
                 items = [self.build(each, ops, move) for each in templates]
@@ -147,7 +150,7 @@ class Interface:
             raise NotRepeatable
         _is_leaf(fake)
         try:
-            return NewTensor(value.node, value.cls, cache.template(fake, self._fakes()))
+            return NewTensor(value.node, value.cls, cache.template(fake, self._fakes()), aliases.writes)
         except UncacheableError:
             raise NotRepeatable from None
 

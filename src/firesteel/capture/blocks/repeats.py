@@ -72,6 +72,8 @@ def _replay_or_trace(
     trace = partial(call_module, tracer, module, *args, **kwargs)
     if cls in tracer.retrace.unsummarized or tracer.handled is not NONE or not tracer.graph.has_inputs:
         return trace()
+    if not tracer.graph.inputs.cache.is_enabled:  # a replay gives replicas
+        return trace()
     if tracer.graph.overrides.stack or tracer.graph.overrides.blocks:
         return trace()
     if isinstance(outer := tracer.observer, Visit):  # summaries do not nest, so the longer stack wins

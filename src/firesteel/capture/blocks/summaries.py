@@ -7,6 +7,7 @@ the same way if it passes those guards, with the sources rerooted, and if its ar
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ from firesteel.capture.tensors.recording.tensor_tracer import tensor_guards
 from firesteel.guards.helpers import SCOPE
 from firesteel.guards.kinds import Assumption, Like, Pattern
 from firesteel.guards.printers import Tabulation, define, evaluate
-from firesteel.guards.sources import RootSource, Source, reachable, rerooting
+from firesteel.guards.sources import RootSource, Source, is_input, reachable, rerooting
 from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import Stack
 from firesteel.support.source import execute
@@ -83,14 +84,12 @@ class Summary:
 
     def _check_reach(self) -> None:
         """A source through the module must stand for `self`, so the block may not have got there from above."""
-        env = self.tracer.env
-
-        def is_mutable(source: Source) -> bool:
-            return (value := env.value_at(source)) is not None and not isinstance(value.obj, tuple)
-
-        above = [env.value_at(each) for each in filter(is_mutable, reachable(self.root.operands, stops_at=is_mutable))]
-        is_passed = any(map(self.visit.is_own, self.visit.interface.objects))
-        if is_passed or not self.shared.isdisjoint(addresses_of(above)):
+        holder = self.tracer.env.value_at(self.root.operands[0]) if self.root.operands else None
+        if holder is None:  # a class's namespace, say, whose reads a visit does not see
+            may_be_reached = not is_input(self.root)
+        else:  # nor does it see that of a method's receiver
+            may_be_reached = type(holder.obj) is types.MethodType or id(holder.obj) in addresses_of(self.visit.touched)
+        if may_be_reached or any(map(self.visit.is_own, self.visit.interface.objects)):
             raise NotRepeatable
 
     def _check_ops(self) -> None:
@@ -101,6 +100,9 @@ class Summary:
         operands = [each for each in leaves([(op.args, op.kwargs) for op in ops], RecordedOp) if each not in known]
         scalars = [each for op in (*ops, *operands) for example in leaves(op.example) for each in scalars_in(example)]
         if any(isinstance(each.example, torch.Tensor) for each in operands) or not all(map(inputs.is_backed, scalars)):
+            raise NotRepeatable
+        # Such a write bumps no version, and the copies of views in a replay would not show what it reaches.
+        if any(getattr(op.target, "__name__", "").startswith(("_foreach", "_fused")) for op in ops):
             raise NotRepeatable
         is_written = any(inputs.cache.aliases(op.example).writes for op in (*self.weights, *self.shared_tensors))
         is_dynamic = any(scalars_in(op.example) for op in self.weights)

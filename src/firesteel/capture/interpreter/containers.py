@@ -44,6 +44,8 @@ def items(tracer: Tracer, value: Value) -> Items:
     base = base_of(tracer.env.type_of(value), SEQUENCE_BASES)
     if base in (list, deque):
         value = tracer.env.canonical(value)
+    elif type(value) is Known:  # a tuple has no state, but may lead to objects that do
+        tracer.env.touch(value)
     if type(value.content) is tuple:
         return Items(value.content)
     if value.content is None:

@@ -222,9 +222,12 @@ class Environment:
         first = self._canonical.setdefault(id(value.obj), value) if isinstance(value, (Const, Known)) else value
         if first is not value:
             self.same(first, value)
+        return self.touch(first)
+
+    def touch(self, value: Value) -> Value:
         if self.touched is not None:
-            self.touched.add(first)
-        return first
+            self.touched.add(value)
+        return value
 
     def identify(self, value: Value) -> Value:
         """Like `canonical`, where it matters too that different values stay different objects."""

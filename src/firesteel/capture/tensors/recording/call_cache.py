@@ -54,7 +54,7 @@ class CallCache:
         self._mode = mode
         self._retrace = retrace
         # A user's back end sees the fakes, and may ask them about aliasing.
-        self._enabled = not (retrace.needs_exact_fakes or callable(retrace.options.backend))
+        self.is_enabled = not (retrace.needs_exact_fakes or callable(retrace.options.backend))
         self._results = ShapeCache[Any]()
         self._alias_sets: dict[int, tuple[Tensor, AliasSet]] = {}  # by id; the fake is held so that it stays unique
         self._writes_seen: dict[int, int] = {}
@@ -70,7 +70,7 @@ class CallCache:
 
     def key(self, args: Any, kwargs: Any, operands: Sequence[Tensor], *context: Hashable) -> Hashable | None:
         """Return a key for a call on fakes, all of which are in `operands`, or None if it must run."""
-        if not self._enabled:
+        if not self.is_enabled:
             return None
         first_use: dict[int, int] = {}
         uses = [(first_use.setdefault(id(fake), len(first_use)), fake.requires_grad) for fake in operands]
@@ -126,7 +126,7 @@ class CallCache:
     def after_failure(self, operands: Sequence[Tensor]) -> None:
         """Replicas of one result share a storage, so the operator may wrongly have found them to overlap."""
         storages = {self.aliases(fake): storage_key(fake) for fake in operands}
-        if self._enabled and len(set(storages.values())) < len(storages):
+        if self.is_enabled and len(set(storages.values())) < len(storages):
             self._restart_uncached()
 
     def _restart_uncached(self) -> NoReturn:
@@ -138,7 +138,7 @@ class CallCache:
             return
         storage = storage_key(result)
         owners = list({self.aliases(fake): None for fake in operands if storage_key(fake) == storage})
-        if len(owners) > 1 and self._enabled:
+        if len(owners) > 1 and self.is_enabled:
             self._restart_uncached()
         if owners:
             self._alias_sets[id(result)] = result, owners[0]
