@@ -12,10 +12,13 @@ from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel import pipeline
+from firesteel.errors import MismatchError
 from firesteel.graph.autodiff import backward
+from firesteel.graph.optimize import simplify
 from firesteel.runtime.ops.attention import attend
 from firesteel.runtime.ops.higher_order import call
 from firesteel.support.fx_nodes import nested_nodes
+from firesteel.verify import bisection
 
 DEPTH, WIDTH = 7, 8
 
@@ -137,6 +140,20 @@ def test_training_with_dropout_buffers_and_a_tied_weight(lowered):
     model.layers[3].up.weight = model.layers[1].up.weight
     assert not agree(training(model))["graphs_run_as_captured"]
     assert [len(calls_in(graph)) for graph in lowered] == [DEPTH - 1] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dropout", "culprit"), [(0.25, "cut_bodies"), (0.0, "inline_scalars")])
+def test_a_fault_of_a_joint_pass_in_a_shared_backward_body_is_caught(dropout, culprit, monkeypatch):
+    def faulty(builder):
+        for node in builder.graph.find_nodes(op="call_function", target=torch.ops.aten.cos.default):
+            node.target = node.target if calls_in(builder.graph) else torch.ops.aten.sin.default
+
+    monkeypatch.setattr(simplify, "inline_scalars", faulty)
+    monkeypatch.setattr(bisection, "REDUCTION_SECONDS", 0)
+    model = Stack(finishing(lambda self, y: functional.dropout(y.sin(), dropout)))
+    with pytest.raises(MismatchError, match=f"(?s)backward pass's gradients.*the pass {culprit}"):
+        training(model)(firesteel.compile)
 
 
 def test_checkpointed_layers_save_only_their_inputs(lowered):

@@ -46,6 +46,7 @@ class NodeMeta(Provenance, total=False):
     symbol: sympy.Symbol  # the size symbol whose value this node defines
     layers: tuple[tuple[str, int], ...]  # the name and the width of each layer that a quantized product computes
     replaced_by: Node  # set on a node that a rewrite removed
+    uncut: UncutCall  # of a backward call, whose own body has been through the joint passes
 
 
 def meta(node: Node) -> NodeMeta:
@@ -206,6 +207,14 @@ class Body:
 
     def __repr__(self) -> str:
         return self.name
+
+
+class UncutCall(NamedTuple):
+    """A call of a body's joint graph as recorded. It runs the forward pass again, and gives the gradients."""
+
+    body: Body
+    operands: Sequence[Any]
+    states: Mapping[torch.device, Any]  # of the random streams, ahead of the forward pass
 
 
 def bodies_of(node: Node) -> list[Body]:

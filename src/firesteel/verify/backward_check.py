@@ -136,7 +136,8 @@ class _EagerBackward:
         """Yield the gradients and the results of `effects`, each as soon as it is made."""
         forward = self._forward
         fetch = lambda node: tangents[node] if node in tangents else forward.take(node)
-        yield from self._record.recording.run(self._bodies[name], fetch, {*self._graphs[name].gradients, *effects})
+        wanted = {*self._graphs[name].gradients, *effects}
+        yield from self._record.recording.run(self._bodies[name], fetch, wanted, quick=True)
 
     def _compare(
         self, actual: Values, expected: Iterable[tuple[Node, Any]], case: Callable[[], Case], held: Mapping[int, Tensor]

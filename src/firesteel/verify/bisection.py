@@ -227,7 +227,10 @@ def _runs_of_bodies(case: Case) -> Iterator[tuple[Body, tuple[Any, ...]]]:
     for node in case.body:
         args, _, operands = case.recording.arguments[node]
         if node.target in REGIONS:
-            args = fx.node.map_arg(args, dict(zip(operands, case.values(operands))).__getitem__)
+            values = dict(zip(operands, case.values(operands)))
+            if (uncut := case.recording.uncut.get(node)) and not uncut.states:
+                yield uncut.body, fx.node.map_arg(tuple(uncut.operands), values.__getitem__)
+            args = fx.node.map_arg(args, values.__getitem__)
             with plain_modes():
                 target_of(node)(*(functools.partial(noted, each) if type(each) is Body else each for each in args))
             yield from runs

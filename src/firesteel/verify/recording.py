@@ -17,19 +17,22 @@ from firesteel.compare.reruns import detached_copies, is_foreign
 from firesteel.graph.builder import GraphBuilder, extract, isolated, plain_modes
 from firesteel.graph.geometry import estimated_bytes, size_hint
 from firesteel.graph.nodes import draws, is_view, op_name
-from firesteel.graph.optimize.rewrite import as_pass
+from firesteel.graph.optimize.rewrite import Edit, as_pass
 from firesteel.pipeline import GraphJob
 from firesteel.platform import current_platform
 from firesteel.runtime.ops.functional import random_state
 from firesteel.runtime.ops.higher_order import REGIONS, loop
+from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.support.fx_nodes import (
     Arguments,
     Body,
+    UncutCall,
     call_as_eager,
     has_effect,
     interpret,
     is_backward,
     is_tensor,
+    meta,
     nested_nodes,
     value_of,
 )
@@ -53,6 +56,9 @@ class Recording:
         self.nodes = [node for node in graph.nodes if node.op != "output"]
         self.arguments = {node: Arguments.of(node) for node in self.nodes}
         self.fakes = {node: value_of(node) for node in self.nodes}
+        self.uncut = {node: meta(node)["uncut"] for node in self.nodes if "uncut" in meta(node)}
+        for node, uncut in self.uncut.items():
+            self.operands(node).extend(uncut.states.values())
         self._positions = {node: position for position, node in enumerate(self.nodes)}
 
     def operands(self, node: Node) -> list[Node]:
@@ -75,15 +81,24 @@ class Recording:
         return sorted(found, key=self._positions.__getitem__)
 
     def run(
-        self, nodes: Sequence[Node], fetch: Callable[[Node], Any], wanted: Collection[Node]
+        self, nodes: Sequence[Node], fetch: Callable[[Node], Any], wanted: Collection[Node], *, quick: bool = False
     ) -> Iterator[tuple[Node, Any]]:
-        """Call the operators one by one, and yield each value that is `wanted`."""
-        for node, value in interpret(nodes, fetch, self._call, self.arguments.__getitem__):
+        """Call the operators one by one, and yield each value that is `wanted`.
+
+        A backward call runs as it was recorded. If `quick`, only the first of each body does, which tests the passes.
+        """
+        uncut = [node for node in nodes if node in self.uncut]
+        as_recorded = {self.uncut[node].body if quick else node: node for node in reversed(uncut)}.values()
+        changed = {node: Arguments((self.uncut[node],), {}, self.operands(node)) for node in as_recorded}
+        for node, value in interpret(nodes, fetch, self._call, lambda node: changed.get(node) or self.arguments[node]):
             if node in wanted:
                 yield node, value
             del value  # which may be dead before the next operator runs
 
     def _call(self, node: Node, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if node in self.uncut and type(uncut := args[0]) is UncutCall:
+            with RandomState.of(uncut.states).replayed():
+                return uncut.body(*uncut.operands)
         return self.constants[str(node.target)] if node.op == "get_attr" else call_as_eager(node, args, kwargs)
 
     def evaluate(self, nodes: Collection[Node], given: Values) -> Values:
@@ -192,7 +207,9 @@ class GraphRecord:
         self.gradients = list(joint.gradients)
         self.frozen = frozenset(joint.inputs[at].name for at in job.weights)
         self.fakes = joint.fakes
-        self.passes = [as_pass(name, edit, joint.fakes) for name, edit in job.joint_passes.items()]
+        # The bodies of calls were optimized and cut while the graph was recorded, so all that is left is the name.
+        edits: dict[str, Edit] = {"cut_bodies": lambda builder: None} if self.recording.uncut else {}
+        self.passes = [as_pass(name, edit, joint.fakes) for name, edit in {**edits, **job.joint_passes}.items()]
         self.passes += job.late_passes.passes
         self.generate_code = job.generator.compile
         self.quantized: fx.GraphModule | None = None  # the forward graph after all passes, if it computes with codes

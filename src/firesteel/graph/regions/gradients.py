@@ -136,7 +136,7 @@ class Site:
         if self._saved is None or self._saved[0] is not cut:
             return None
         self._note_saved(cut.read)
-        found = cut.backward(outer.builder, self.node, self._saved[1], outer.tracer.read(given))
+        found = cut.backward(outer.builder, self.node, self._saved[1], *outer.tracer.read((given, self._states)))
         return {at: outer.aliases.fresh(node) for at, node in found.items()}
 
     def _save(self, body: Body, positions: list[int]) -> list[Node]:

@@ -37,9 +37,11 @@ from firesteel.graph.regions.tracing import TracedBody
 from firesteel.runtime.ops.higher_order import call
 from firesteel.support.fx_nodes import (
     Body,
+    UncutCall,
     args_of,
     is_backward,
     is_tensor,
+    meta,
     outputs_of,
     placeholders,
     provenance_of,
@@ -68,6 +70,10 @@ class CutBody:
         self._traced, self._width, self._flow = traced, width, flow
         self._is_loop = traced.index is not None
         self._record()
+        self._uncut: Body | None = None  # for verification, which looks at the calls of the graph itself
+        if not self._is_loop and traced.trace.parent and not traced.trace.parent.parent:
+            inputs, gradients = placeholders(self._joint.graph), list(self._gradients.values())
+            self._uncut = closed(self._joint, f"{traced.body.name}_uncut", inputs, gradients)
         for edit in joint_passes(lambda op: False).values():
             edit(self._joint)
         self._saved = self._choose()
@@ -183,7 +189,12 @@ class CutBody:
         return {at: copies[node] for at, node in gradients.items()}
 
     def backward(
-        self, outer: GraphBuilder, node: Node, saved: list[Node], given: Mapping[int, Node]
+        self,
+        outer: GraphBuilder,
+        node: Node,
+        saved: list[Node],
+        given: Mapping[int, Node],
+        states: Mapping[torch.device, Node],
     ) -> dict[int, Node]:
         """Add the backward node of a forward one, whose `saved` results it reads. Return the operands' gradients."""
         if self._is_loop:
@@ -191,6 +202,8 @@ class CutBody:
         tangents = [outer.fit(given[at], tensor_of(each)) for at, each in self._tangents.items()]
         body, operands = self._backward_body, [*args_of(node)[1], *saved, *tangents]
         backward = add_region(outer, call, (body, operands), map(tensor_of, outputs_of(body.graph)))
+        if self._uncut is not None:
+            meta(backward)["uncut"] = UncutCall(self._uncut, [*args_of(node)[1], *tangents], states)
         return {at: outer.item(backward, position) for position, at in enumerate(self._flow.wanted)}
 
     def _new_body(self) -> GraphBuilder:
