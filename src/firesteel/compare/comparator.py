@@ -23,6 +23,7 @@ RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfl
 ROUNDING_MARGIN = 4  # times the error that rounding is seen to make, which a result may have
 MOST_OUTLIER = 30  # times the tolerance
 SIZE_SAMPLE = 4096  # elements of a tensor, from which its RMS is estimated
+TENSOR_SAMPLE = 64  # tensors of a result, from which their median is
 SLIGHT = 0.02  # relative RMS; an error beyond this leaves room for a fault to hide behind it
 
 
@@ -124,7 +125,7 @@ def typical_size(results: Any) -> float:
     """Return the median RMS of the float tensors in a result. One that should be zero is small beside this."""
     tensors = [pair.expected for pair in pairs(results, results) if isinstance(pair.expected, torch.Tensor)]
     floats = [each for each in tensors if each.is_floating_point() and each.numel() and not each.is_meta]
-    samples = [flat_view(each) for each in floats]
+    samples = map(flat_view, floats[:: len(floats) // TENSOR_SAMPLE | 1])
     sizes = sorted(rms(each[:: len(each) // SIZE_SAMPLE | 1]) for each in samples)
     return sizes[(len(sizes) - 1) // 2] if len(sizes) > 2 else 0.0
 

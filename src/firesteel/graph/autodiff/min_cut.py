@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Hashable, Iterable
 from typing import TypeAlias
 
@@ -173,12 +174,18 @@ def _minimum_cut(edges: list[_FlowEdge]) -> set[Hashable]:
     import_uninterrupted("networkx")
     import networkx
 
+    # What the backward pass reads and cannot recompute is saved in any cut, so it need not be in the network.
+    ahead = {end for start, end, cost in edges if start == "forward" and cost is None}
+    behind = {start for start, end, _ in edges if end == "backward"}
+    forced = [(start, end) for start, end, cost in edges if cost is not None and start in ahead and end in behind]
+    decided = set(itertools.chain(*forced))
+    edges = [edge for edge in edges if decided.isdisjoint(edge[:2])]
     network = networkx.DiGraph()
     network.add_nodes_from(["forward", "backward"])
     network.add_edges_from((start, end, {} if cost is None else {"capacity": cost}) for start, end, cost in edges)
     flow = networkx.algorithms.flow.boykov_kolmogorov
     _, (_, backward_side) = networkx.minimum_cut(network, "forward", "backward", flow_func=flow)
-    return set(backward_side)
+    return set(backward_side) | behind
 
 
 # The layout of saved images
