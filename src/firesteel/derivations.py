@@ -53,6 +53,11 @@ def _origin_of(tensor: Tensor) -> _Origin | None:
     return vars(tensor).get("origin")
 
 
+def content_key(constant: Tensor) -> Key | None:
+    """Return what is equal, across the graphs of this process, only for constants with equal values."""
+    return origin.key if (origin := _origin_of(constant)) else None
+
+
 def as_literal(tensor: Tensor) -> Tensor:
     """Mark a tensor of our own as one that owes nothing to the weights, and so may be stored."""
     vars(tensor)["is_literal"] = True

@@ -276,6 +276,22 @@ def test_a_channel_that_a_norm_singles_out_is_scaled_back():
     assert factors[5] == pytest.approx(1 / 8) and factors[:5].min() > 0.8
 
 
+def test_the_shift_of_a_norm_takes_no_codes():
+    def layers(self, x):
+        x = F.layer_norm(x, [64], None, self.shift)
+        return F.linear(x, self.first, self.bias), x @ self.second
+
+    model, x = Weights(layers, shift=64, first=(32, 64), second=(64, 16), bias=32), torch.randn(4, 64)
+    model.shift.mul_(800)
+    assert all(1e-6 < each < 3e-4 for each in explained(model, x).errors)
+
+
+def test_weights_that_cannot_be_frozen_are_reported():
+    with torch.inference_mode(), pytest.warns(firesteel.FiresteelWarning, match="leaves some layers in float"):
+        layer, x = nn.Linear(32, 16), torch.randn(1, 32)
+        torch.testing.assert_close(firesteel.compile(layer, quantize="int8", verify="never")(x), layer(x))
+
+
 @settings(max_examples=15)
 @given(st.integers(1, 5), st.integers(1, 200), st.sampled_from([4, 8]), st.sampled_from([1e-20, 1.0, 1e20]))
 def test_codes_and_factors_give_back_the_weight(outputs, depth, bits, size):
@@ -288,7 +304,7 @@ def test_codes_and_factors_give_back_the_weight(outputs, depth, bits, size):
     assert codes.min() >= (-8 if bits == 4 else -127) and int(codes.max()) < 1 << bits - 1
 
 
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("quantize", [pytest.param("int8", marks=pytest.mark.slow), "int4"])
 def test_a_later_graph_rounds_no_weight_again_and_no_second_copy_stays(quantize):
     model, known = nn.Sequential(nn.Linear(64, 40), nn.ReLU(), nn.Linear(40, 24)), set(prologue._shared)
     fast, x = firesteel.compile(model, quantize=quantize, dynamic=False), torch.randn(3, 64)
@@ -297,8 +313,7 @@ def test_a_later_graph_rounds_no_weight_again_and_no_second_copy_stays(quantize)
     assert not [key for key in prologue._shared.keys() - known if prologue.find(key).shape == (40, 64)]
     with mock.patch.object(rounding, "_chunks", wraps=rounding._chunks) as chunks:
         torch.testing.assert_close(fast(x[:1]), whole[:1])
-    rounded = [call.args[0][0] for call in chunks.call_args_list if call.kwargs["buffers"] == 2]
-    assert len(rounded) == 2 and firesteel.stats()["graphs_verified"] == 2  # each layer's sample, for its error
+    assert not chunks.called and firesteel.stats()["graphs_verified"] == 2
 
 
 # The options

@@ -86,7 +86,7 @@ def test_sizes_and_numbers_that_quantizing_changes_are_no_mismatch():
     assert firesteel.stats()["graphs_verified"]
 
 
-@pytest.mark.parametrize("returns_a_view", [False, True])
+@pytest.mark.parametrize("returns_a_view", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_first_call_writes_what_later_calls_do(returns_a_view):
     layer = nn.Linear(64, 64)
 

@@ -12,7 +12,8 @@ from collections.abc import Hashable, Sequence
 from torch import Tensor, fx
 from torch.fx import Node
 
-from firesteel.errors import OptionError
+from firesteel.derivations import content_key
+from firesteel.errors import OptionError, warn
 from firesteel.graph.builder import GraphBuilder, ancestors
 from firesteel.graph.geometry import same_sizes
 from firesteel.graph.nodes import is_pointwise, is_view, op_name, storage_owner
@@ -31,6 +32,10 @@ LEAST_DEPTH, LEAST_OUTPUTS, LEAST_CHANNELS = 32, 16, 8  # in a smaller layer, qu
 LEAST_VOCABULARY = 4096
 LAST_SHARE = 1 / 32  # of the weights: those nearest the output, whose errors no later layer averages out
 ROUTER_STEPS = 6  # from a layer to the `topk` that it decides
+MOST_ASSESSED = 20_000
+NOT_FROZEN = "its weight is not frozen"
+
+_assessed: dict[Hashable, tuple[int | None, float | None]] = {}  # for the later graphs of a model
 
 
 def name_weights(captured: fx.GraphModule, inputs: Sequence[Node], *, trains: bool) -> None:
@@ -46,17 +51,17 @@ def name_weights(captured: fx.GraphModule, inputs: Sequence[Node], *, trains: bo
 def quantize(builder: GraphBuilder, options: Options) -> None:
     layers = list(find_layers(builder))
     kept = {layer.node: reason for layer in layers if (reason := _reason_to_keep(layer, options))}
+    if NOT_FROZEN in kept.values():
+        causes = "were made under torch.inference_mode(), keep changing, or are in a repeated block with a graph break"
+        warn(f"quantize leaves some layers in float: their weights {causes}. firesteel.explain shows the breaks.")
     candidates = [layer for layer in layers if layer.node not in kept]
     head = _head_among(candidates)
     wider = _sensitive(candidates, head) if options.quantize == "int4" else {}
     bits: dict[Node, int] = {}
-    decisions: dict[Hashable, tuple[int | None, float | None]] = {}
     rows = {layer.node: _row(layer, None, None, kept[layer.node]) for layer in layers if layer.node in kept}
     for layer in candidates:
         least = 4 if options.quantize == "int4" and layer.node not in wider else 8
-        if (key := (weight_key(layer), least)) not in decisions:
-            decisions[key] = _assess(builder, layer, least)
-        needed, error = decisions[key]
+        needed, error = _assess(builder, layer, least)
         suffers = f"its error in {'int4' if needed else 'int8'} is too large"
         rows[layer.node] = _row(layer, needed, error, wider.get(layer.node, "") if needed == least else suffers)
         if needed:
@@ -72,6 +77,10 @@ def quantize(builder: GraphBuilder, options: Options) -> None:
 
 def _assess(builder: GraphBuilder, layer: Layer, least: int) -> tuple[int | None, float | None]:
     """Return the bits that a layer's weights need, and if anyone listens, their error."""
+    owner, view = weight_key(layer)
+    content = content_key(builder.constants[str(owner.target)])
+    if known := _assessed.get(key := (content, view, least, events.wants_layers())):
+        return known
     groups = layer.settings["groups"] if isinstance(layer, Convolution) and not takes_patches(layer) else None
     with builder.before(layer.node):
         weight = Rewriter(builder).weight_of(layer)
@@ -80,6 +89,10 @@ def _assess(builder: GraphBuilder, layer: Layer, least: int) -> tuple[int | None
     error = evaluate(builder, rounding.rounding_error, weight, bits=bits, groups=groups) if is_heard else None
     for node in reversed(builder.added):
         builder.graph.erase_node(node)
+    if len(_assessed) > MOST_ASSESSED:
+        _assessed.clear()
+    if content:
+        _assessed[key] = bits, error
     return bits, error
 
 
@@ -100,12 +113,12 @@ def _reason_to_keep(layer: Layer, options: Options) -> str | None:
     outputs, depth = matrix_sizes(layer)
     if any(map(options.excludes, names_of(layer.weight))):
         return "it is excluded"
-    if storage_owner(layer.weight).op != "get_attr":
-        return "its weight is not frozen"
     if weight.device.type != "cpu":
         return "only the CPU has integer kernels"
     if depth < LEAST_DEPTH or outputs < LEAST_OUTPUTS or not weight.numel():
         return "it is too small to gain"
+    if storage_owner(layer.weight).op != "get_attr":
+        return NOT_FROZEN
     if 0 in [size for each in (layer.x, layer.node) for size in tensor_of(each).shape if isinstance(size, int)]:
         return "its input is empty"
     if isinstance(layer, Convolution):

@@ -51,14 +51,14 @@ def matrix_sizes(layer: Layer) -> tuple[int, int]:
     return sizes[0], math.prod(sizes[1:])
 
 
-def weight_key(layer: Layer) -> Hashable:
+def weight_key(layer: Layer) -> tuple[Node, Hashable]:
     """Return what is equal for layers with one weight, such as an embedding and the head that is tied to it."""
     weight = tensor_of(layer.weight)
     axes = list(zip(weight.shape, weight.stride()))
     if isinstance(layer, Linear) and layer.is_transposed:
         axes[-2:] = axes[-1], axes[-2]
     groups = layer.settings["groups"] if isinstance(layer, Convolution) else None
-    return storage_owner(layer.weight), weight.storage_offset(), tuple(axes), groups
+    return storage_owner(layer.weight), (weight.storage_offset(), tuple(axes), groups)
 
 
 class Rewriter:
@@ -152,10 +152,13 @@ class Rewriter:
     ) -> dict[int, Node]:
         """Multiply the rows of `x` by all the layers that have the same number of bits at once."""
         b = self.builder
-        factors, matrices = self._matrices(family, bits, _gain_of(x))
+        gain, shift = _norm_of(x)
+        factors, matrices = self._matrices(family, bits, gain)
         rows, depth = tensor_of(x).shape
         padded, block = rounding.padded_depth(depth), rounding.block_for(depth)
         x = self._as(x, float32) if tensor_of(x).dtype is torch.float64 else x  # the factors widen a narrower type
+        shift = self._as(shift, float32) if shift and not experts else None
+        x = b.call(aten.sub.Tensor, x, shift) if shift else x
         x = b.call(aten.constant_pad_nd.default, x, [0, padded - depth]) if padded > depth else x
         x = b.call(aten.mul.Tensor, x, factors)
         groups = padded // block if in_groups else 1
@@ -165,7 +168,14 @@ class Rewriter:
         for n, product in products.items():
             members = [layer for layer, own in zip(family, bits) if own == n]
             meta(product)["layers"] = tuple((label_of(layer.weight), matrix_sizes(layer)[0]) for layer in members)
+            if shift:  # what all rows have in common is multiplied once, in float
+                parts = [b.call(aten.mv.default, self._float_weight(layer), shift) for layer in members]
+                products[n] = b.call(aten.add.Tensor, product, b.call(aten.cat.default, parts))
         return products
+
+    def _float_weight(self, layer: Layer) -> Node:
+        self._hoist(layer.weight)
+        return self._as(self.weight_of(layer), float32)
 
     def _linear(self, family: Sequence[Linear], x: Node, bits: Sequence[int], in_groups: bool) -> list[Node]:
         b, first = self.builder, family[0]
@@ -245,18 +255,20 @@ class Rewriter:
         return b.call(aten.slice.Tensor, rows, -1, 0, width) if rounding.padded_depth(width) > width else rows
 
 
-def _gain_of(x: Node) -> Node | None:
-    """Return the constant that a norm has last multiplied the channels by, if the rows are a norm's."""
+def _norm_of(x: Node) -> tuple[Node | None, Node | None]:
+    """Return the constants that a norm has last scaled and shifted the channels by, if the rows are a norm's."""
     depth = tensor_of(x).shape[-1:]
     is_as_deep = lambda node: same_sizes(tensor_of(node).shape[-1:], depth)
     while op_name(x) in ("view", "clone", "_to_copy", "select", "slice") and is_as_deep(operand(x)):
         x = operand(x)
+
+    def among(operands: Sequence[Any]) -> Node | None:
+        constants = (each for each in operands if isinstance(each, Node) and each.op == "get_attr")
+        return next((each for each in constants if same_sizes(tensor_of(each).shape, depth)), None)
+
     if x.target is operator.getitem and op_name(operand(x)) == "native_layer_norm":
-        operands = args_of(operand(x))[2:3]
-    else:
-        operands = args_of(x) if op_name(x) == "mul" else ()
-    constants = (each for each in operands if isinstance(each, Node) and each.op == "get_attr")
-    return next((each for each in constants if same_sizes(tensor_of(each).shape, depth)), None)
+        return among(args_of(operand(x))[2:3]), among(args_of(operand(x))[3:4])
+    return among(args_of(x) if op_name(x) == "mul" else ()), None
 
 
 def _has_plain_bias(layer: Linear) -> bool:

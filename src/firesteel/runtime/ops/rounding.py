@@ -12,17 +12,18 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from firesteel.runtime.ops.quantized import LARGEST_CODE, dequantize, hadamard, scale_for, sylvester
 from firesteel.torch_api.tracing import is_fake
 
 GRAIN, BLOCK = 32, 64  # a depth is padded to a multiple of the first, and rotated in blocks of one of the two
-CHUNK = 1 << 17  # weights at a time, which stay in cache
+CHUNK = 1 << 18  # weights at a time, which stay in cache
 STRONG = 8  # times the median. Channels up to this are left alone, since strong weights often meet strong inputs
 LEAST_LIFT = 2  # times a norm's median gain. Channels beyond this are scaled back
 WEAKEST = 2.0**-40  # times the median: what a channel of zeros counts as
 TRIED_EXTREMES = -7.7, -8.4  # the codes that a 4-bit group's extreme weight is tried at
-SAMPLE_ROWS = 64
+SAMPLE_ROWS = 32
 ERROR_LIMITS = {4: 0.2, 8: 0.03}  # by bits. Weights with a normal distribution have 0.09 and 0.007
 
 
@@ -43,9 +44,9 @@ def input_factors(*weights: Tensor, gain: Tensor | None = None) -> Tensor:
     padded = padded_depth(depth)
     if is_fake(weights[0]):
         return weights[0].new_empty(padded, dtype=torch.float32)
-    squares = (spare.copy_(rows).square_() for rows, (spare,) in _chunks(weights, depth, buffers=1))
+    squares = (torch.square(rows.float(), out=spare) for rows, (spare,) in _chunks(weights, depth, buffers=1))
     power = functools.reduce(torch.add, map(_channel_power, squares))
-    factors = torch.nn.functional.pad(_equalizing(power, gain), [0, padded - depth], value=1.0)
+    factors = F.pad(_equalizing(power, gain), [0, padded - depth], value=1.0)
     return factors * factors.new_tensor(_signs(padded)) / block_for(depth)
 
 
@@ -61,10 +62,10 @@ def quantize_matrices(weights: Sequence[Tensor], factors: Tensor, *, bits: int) 
     codes = weights[0].new_empty((*outer, padded), dtype=torch.int8)
     scales = weights[0].new_empty((*outer, groups), dtype=dtype)
     if not is_fake(codes):
-        done, divisors = 0, (factors * block).reciprocal()
+        done, inverse = 0, (factors * block).reciprocal()
         for rows, (spare, rotated) in _chunks(weights, padded, buffers=2):
-            spare[:, :depth], spare[:, depth:] = rows, 0
-            blocks = torch.mm(spare.mul_(divisors).view(-1, block), sylvester(block), out=rotated.view(-1, block))
+            torch.mul(F.pad(rows, [0, padded - depth]) if padded > depth else rows, inverse, out=spare)
+            blocks = torch.mm(spare.view(-1, block), sylvester(block), out=rotated.view(-1, block))
             results = _to_bytes(rotated) if bits == 8 else _to_nibbles(blocks, spare.view_as(blocks))
             for whole, part in zip((codes, scales), results):
                 whole.flatten(0, -2)[done : done + len(rows)] = part.view(len(rows), -1)
