@@ -237,6 +237,14 @@ def a_list_that_is_returned(x, w):
     return states, h, states[-1] is h
 
 
+@rolled
+def a_list_under_two_names(x, w):
+    ys = earlier = [w[:2] * 1]
+    for row in x:
+        ys = earlier = ys + [earlier[-1] * 0.5 + row]
+    return torch.stack(ys)
+
+
 # Writes, objects and aliases
 
 
@@ -310,6 +318,16 @@ def writes_the_last_item(x, w):
 
 
 @rolled
+def scales_the_last_item_in_bulk(x, w):
+    h, states = w[:2].detach() * 1, []
+    for row in x:
+        h = h * 0.5 + row
+        states.append(h)
+    torch._foreach_mul_([h], 2.0)
+    return torch.stack(states)
+
+
+@rolled
 def draws(x, w):
     h = w[:2] * 1
     for row in x:
@@ -376,6 +394,14 @@ def reads_the_whole_list(x, w):
         pairs.append((row @ w, row + 1))
     first, second = zip(*pairs)
     return torch.stack(first) * torch.stack(second)
+
+
+@unrolled("needs each item")
+def joins_an_empty_vector(x, w):
+    rows = []
+    for row in x:
+        rows += [row @ w]
+    return torch.cat(rows + [x.new_empty(0)], -1)
 
 
 @unrolled("may need a float")

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import operator
 import re
+from unittest import mock
 
 import pytest
 import random_loops
@@ -12,15 +14,38 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from recurrences import RECURRENCES
 from rolled_programs import ROLLED, UNROLLED
+from torch._higher_order_ops import scan
 from torch.utils._pytree import tree_leaves
 
 import firesteel
+from firesteel.capture.emit import reconstruct
+from firesteel.capture.interpreter import limits
+from firesteel.report import events as reported
 from firesteel.report import logs
 
 QUICK = {"a_generator", "indexed_and_sliced", "objects_and_closures", "first_and_last_turn", "updates_in_place"}
 QUICK |= {"a_list_that_is_returned", "a_carried_float", "nested", "returns_to_go", "writes_the_last_item"}
 QUICK |= {"sinkhorn", "every_third_turn", "appends_one_tensor", "asks_for_identity"}
-QUICK |= {"branches_on_a_carried_float", "reads_the_whole_list"}
+QUICK |= {"branches_on_a_carried_float", "reads_the_whole_list", "a_list_under_two_names", "joins_an_empty_vector"}
+QUICK |= {"scales_the_last_item_in_bulk"}
+
+
+class Captured(Graphs):
+    """Keeps the graphs of the eager back end, since a user's own is given no `loop` node."""
+
+    def compile(self, model, verify="never", **options):
+        fast = firesteel.compile(model, backend="eager", verify=verify, **options)
+
+        def run(*args):
+            with mock.patch.object(reported, "graph_captured", self.graphs.append):
+                return fast(*args)
+
+        return run
+
+
+@pytest.fixture
+def symbols_are_cheap(monkeypatch):
+    monkeypatch.setattr(limits, "WORTH_SYMBOLS", 0)
 
 
 def each_of(table):
@@ -41,7 +66,7 @@ def gradients_of(result, inputs):
 
 @pytest.mark.parametrize("name", each_of(ROLLED))
 def test_one_graph_serves_all_lengths(name):
-    graphs = Graphs()
+    graphs = Captured()
     fast = graphs.compile(ROLLED[name], fullgraph=True)
     for length in (9, 12, 7):
         same(fast(*operands(length)), ROLLED[name](*operands(length)))
@@ -67,7 +92,7 @@ def test_native_code_and_its_gradients(name):
 @pytest.mark.parametrize("name", each_of(UNROLLED))
 def test_a_loop_whose_turns_differ_is_unrolled_with_a_hint(name):
     program, reason = UNROLLED[name]
-    graphs = Graphs()
+    graphs = Captured()
     with logs.captured("perf_hints") as hints:
         same(graphs.compile(program, fullgraph=True)(*operands(7)), program(*operands(7)))
     assert "loop" not in graphs.operators
@@ -99,8 +124,8 @@ def repeat(x, count):
 
 def test_a_long_constant_loop_is_rolled_and_a_short_one_is_not():
     for count, operators in ((2000, ["loop", "getitem"]), (3, ["sin", "add"] * 3)):
-        graphs = Graphs()
-        same(graphs.compile(repeat)(torch.ones(3), count), repeat(torch.ones(3), count))
+        graphs = Captured()
+        same(graphs.compile(repeat, dynamic=False)(torch.ones(3), count), repeat(torch.ones(3), count))
         assert graphs.operators == operators
 
 
@@ -110,7 +135,7 @@ def test_counts_of_zero_and_less_get_code_of_their_own():
             y = x = x * 0.5 + step
         return y, step
 
-    fast, x = Graphs().compile(program), torch.ones(3)
+    fast, x = Captured().compile(program), torch.ones(3)
     for count in (4, 6, 2, 1):
         same(fast(x, count), program(x, count))
     for count in (0, -3):
@@ -118,7 +143,7 @@ def test_counts_of_zero_and_less_get_code_of_their_own():
             fast(x, count)
 
 
-def test_an_error_in_a_late_turn_comes_after_the_earlier_turns_effects():
+def test_an_error_in_a_late_turn_comes_after_the_earlier_turns_effects(symbols_are_cheap):
     def program(table, places, out):
         for t in range(len(places)):
             out[t] = table[places[t]] + out[t - 1]
@@ -141,13 +166,13 @@ def test_a_subscript_that_runs_out_raises_in_its_turn():
             total = total + x[t]
         return total
 
-    fast, x = Graphs().compile(program), torch.arange(20.0)
+    fast, x = Captured().compile(program), torch.arange(20.0)
     assert [fast(x, count) for count in (10, 12, 20)] == [45, 66, 190]
     with pytest.raises(IndexError, match="index 20 is out of bounds"):
         fast(x, 21)
 
 
-def test_a_list_and_the_index_survive_a_graph_break_after_the_loop():
+def test_a_list_and_the_index_survive_a_graph_break_after_the_loop(symbols_are_cheap):
     def program(x):
         h, states = x[0] * 1, []
         for t in range(len(x)):
@@ -157,20 +182,125 @@ def test_a_list_and_the_index_survive_a_graph_break_after_the_loop():
         h += t
         return states
 
-    graphs, x = Graphs(), torch.randn(140, 3)
+    graphs, x = Captured(), torch.randn(140, 3)
     same(graphs.compile(program)(x), program(x))
     assert "loop" in graphs.operators
 
 
-def test_a_returned_list_passes_the_first_calls_check():
+def test_a_returned_list_passes_the_first_calls_check(symbols_are_cheap):
     def program(x, w):
         return [(row @ w).tanh() for row in x]
 
-    x, w = torch.randn(130, 2, 4), torch.randn(4, 4)
+    x, w, fast = torch.randn(130, 2, 4), torch.randn(4, 4), firesteel.compile(program)
     with counting() as events:
-        same(firesteel.compile(program)(x, w), program(x, w))
-    assert (events["graphs_verified"], events["mismatches"]) == (1, 0)
+        same(first := fast(x, w), program(x, w))
+    assert (events["segments_verified"], events["mismatches"]) == (1, 0)
     assert events["kernels"] < 10
+    assert all(map(torch.equal, first, fast(x, w)))
+
+
+def test_the_first_calls_check_sees_a_wrong_item_of_a_returned_list():
+    def program(x):
+        return [row.sin() for row in x]
+
+    rows = reconstruct._rows
+    backwards = lambda *args: f"{rows(*args)}[::-1]"
+    with mock.patch.object(reconstruct, "_rows", backwards), pytest.raises(firesteel.MismatchError):
+        Captured().compile(program, verify="first")(operands(6)[0])
+
+
+@pytest.mark.parametrize("test", [operator.ne, operator.ge])
+def test_a_test_of_the_index_that_held_in_all_turns_may_fail_in_a_later_call(test):
+    def program(x, place):
+        for t in range(len(x)):
+            x = x + t if test(t, place) else -x
+        return x
+
+    fast, (x, _) = Captured().compile(program, dynamic=True), operands(6)
+    for place in (-2, 0, 2):
+        same(fast(x, place), program(x, place))
+
+
+def test_an_item_that_is_a_view_sees_a_write_through_another_input():
+    def program(x, alias):
+        rows = [row[0] for row in x]
+        alias += 1
+        return torch.stack(rows)
+
+    (x, _), (y, _) = operands(4), operands(4)
+    same(Captured().compile(program)(x, x[:]), program(y, y[:]))
+
+
+def test_an_empty_tensor_splits_into_one_piece():
+    def program(x):
+        return sum(piece.sum() + 1 for piece in x[2:].split(1))
+
+    fast = Captured().compile(program)
+    for length in (8, 2):
+        same(fast(operands(length)[0]), program(operands(length)[0]))
+
+
+def test_each_step_of_an_optimizer_has_its_own_count():
+    def train(wrap):
+        weight = torch.nn.Parameter(torch.ones(3))
+        weight.grad, optimizer = torch.arange(3.0), torch.optim.Adam([weight], lr=0.1)
+        optimizer.step()
+        wrap(lambda x: [None for _ in range(len(x)) if optimizer.step()])(operands(6)[0])
+        return weight
+
+    graphs = Captured()
+    same(train(graphs.compile), train(lambda steps: steps))
+    assert "loop" in graphs.operators
+
+
+def test_ints_that_follow_the_index_do_not_overflow():
+    def program(x):
+        h = x[0]
+        for t in range(len(x)):
+            h = h + t * 6364136223846793005 % 1000
+        return h
+
+    same(firesteel.compile(program, verify="never")(operands(4)[0]), program(operands(4)[0]))
+
+
+def test_a_constant_loop_that_needs_a_symbol_is_rolled_only_if_that_saves_loading_sympy(monkeypatch):
+    def program(x, count):
+        for t in range(count):
+            x = x + t
+        return x
+
+    monkeypatch.setattr(limits, "WORTH_SYMBOLS", 150)
+    for count, is_rolled in ((140, False), (160, True)):
+        graphs = Captured()
+        same(graphs.compile(program, dynamic=False)(torch.ones(2), count), program(torch.ones(2), count))
+        assert ("loop" in graphs.operators) == is_rolled
+
+
+def test_a_users_back_end_is_given_no_loop():
+    def program(x):
+        return scan(lambda h, row: (h + row, h * row), sum(row.sin() for row in x), x)[1]
+
+    graphs, (x, _) = Graphs(), operands(3)
+    same(graphs.compile(program, fullgraph=True)(x), (x.sin().sum(0) + x.cumsum(0) - x) * x)
+    assert "loop" not in graphs.operators
+
+
+def test_a_users_pass_is_given_the_operators_of_a_loop_and_of_a_recurrent_layer():
+    gru, seen = torch.nn.GRU(4, 4).double(), []
+
+    def program(x):
+        return sum(row.sin() for row in gru(x)[0])
+
+    def look(module):
+        seen.append({str(node.target) for node in module.graph.nodes if node.op == "call_function"})
+        return module
+
+    x, _ = operands(3)
+    with torch.no_grad():
+        same(firesteel.compile(program, passes=[look], fullgraph=True, verify="never")(x), program(x))
+    (targets,) = seen
+    assert {"aten.sin.default", "aten.sigmoid.default"} <= targets
+    assert all(target.startswith("aten.") for target in targets)
 
 
 def test_each_turns_tensor_gets_its_whole_gradient():
@@ -188,12 +318,12 @@ def test_each_turns_tensor_gets_its_whole_gradient():
         loss, *states = function(torch.linspace(0, 1, 6), w, seen)
         return torch.autograd.grad(loss, [w, *states]), seen
 
-    fast = Graphs().compile(program, dynamic=True)
+    fast = Captured().compile(program, dynamic=True)
     same(observe(fast, None), observe(program, None))
     same(observe(fast, []), observe(program, []))
 
 
-def test_counters_and_cached_functions_count_every_turn():
+def test_counters_and_cached_functions_count_every_turn(symbols_are_cheap):
     scale = functools.lru_cache(lambda name: len(name) / 10)
 
     class Counted:
@@ -205,7 +335,7 @@ def test_counters_and_cached_functions_count_every_turn():
                 x = x * scale("decay") + 1
             return x
 
-    graphs, counted = Graphs(), Counted()
+    graphs, counted = Captured(), Counted()
     fast = graphs.compile(counted, verify="never")
     for _ in range(4):
         same(fast(torch.zeros(2)), torch.full((2,), 2.0))
@@ -228,7 +358,7 @@ def test_each_of_several_equal_modules_adds_to_the_list_that_it_is_given():
             x = layer(x, rows)
         return torch.stack(rows)
 
-    graphs, (x, _) = Graphs(), operands(6)
+    graphs, (x, _) = Captured(), operands(6)
     same(graphs.compile(program)(x), program(x))
     assert graphs.operators.count("loop") == 5
 

@@ -73,6 +73,11 @@ def write_field(obj: object, name: str, value: object) -> None:
         _descriptor(obj, name).__delete__(obj)
 
 
+def copy_rows(stack: torch.Tensor, last: torch.Tensor | None) -> list[torch.Tensor]:
+    """Return the items that a rolled loop has added to a list. The program may hold the last one already."""
+    return [*map(torch.clone, stack)] if last is None else [*map(torch.clone, stack[:-1]), last]
+
+
 # torch's state
 
 
@@ -221,5 +226,8 @@ def next_count(counter: torch.Tensor) -> float:
     return float((counter + 1).item())
 
 
-_IN_SCOPE = (torch, math, operator, same_value, read_field, write_field, TensorPattern, synchronous, unless_interrupted)
+_IN_SCOPE = (
+    torch, math, operator, same_value, read_field, write_field, copy_rows, TensorPattern, synchronous,
+    unless_interrupted,
+)  # fmt: skip
 SCOPE: dict[str, object] = {**Marker.__members__, **{each.__name__: each for each in _IN_SCOPE}}

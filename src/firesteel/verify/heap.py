@@ -178,15 +178,37 @@ class HeapMatcher:
 
     def __init__(self, outputs: Sequence[Any], lasting: Collection[int], *, with_history: bool) -> None:
         self.difference: Difference | None = None
-        self.real_outputs: dict[int, Any] = {}  # by the position of the output
+        self._real_outputs: dict[int, Any] = {}  # by the position of the output
         self.visited: list[object] = []  # the rehearsal's new objects, as often as they were met
         self._positions = {id(output): at for at, output in enumerate(outputs)}
         self._outputs = outputs
         self._aliased: set[int] = set()  # the outputs that an instance of a subclass has been found over
+        self._rows: dict[int, list[Tensor]] = {}  # by the position of an output, the list items that it stands for
+        self._real_rows: dict[int, Tensor | None] = {}  # by the id of such an item
         self._lasting = lasting
         self._with_history = with_history
         self._theirs: dict[int, object] = {}
         self._ours: dict[int, object] = {}
+
+    def copy_rows(self, stack: Tensor, last: Tensor | None) -> list[Tensor]:
+        """Do as the segment's helper of this name. The items are then compared as the rows of that output."""
+        rows = self._rows[self._positions[id(stack)]] = helpers.copy_rows(stack, last)
+        self._real_rows.update(dict.fromkeys(map(id, rows)))
+        return rows
+
+    def pairs(self, outputs: Sequence[Any]) -> list[tuple[Any, Any]]:
+        """Pair the outputs, or the rows of those that stand for lists, with the real objects that were found."""
+        rows = (pair for at, items in self._rows.items() for pair in zip(outputs[at], items))
+        found = [(row, real) for row, item in rows if (real := self._real_rows[id(item)]) is not None]
+        return [*found, *((outputs[at], real) for at, real in self._real_outputs.items())]
+
+    def counterparts(self, outputs: Sequence[Any]) -> list[Any]:
+        """Return real Python's values for the outputs. Where it has shown none, `outputs` fill in."""
+        found = [self._real_outputs.get(at, each) for at, each in enumerate(outputs)]
+        for at, items in self._rows.items():
+            reals = [self._real_rows[id(item)] for item in items]
+            found[at] = torch.stack([row if real is None else real.detach() for row, real in zip(found[at], reals)])
+        return found
 
     def match_shadow(self, path: Callable[[], str], shadow: Shadow) -> None:
         ours, theirs = shadow.rehearsed(), shadow.kind.entries(shadow.original)
@@ -210,7 +232,7 @@ class HeapMatcher:
         if cls is not type(theirs) or issubclass(cls, _SINGLETONS):
             self._differs(path, f"it is {_shown(ours)}, not {_shown(theirs)}")
         elif id(ours) in self._positions and not isinstance(ours, Tensor):
-            self.real_outputs[self._positions[id(ours)]] = theirs
+            self._real_outputs[self._positions[id(ours)]] = theirs
         elif cls in _ATOMS or cls in _ATOMS_OF_TORCH:
             if not (ours == theirs if cls is int else same_value(ours, theirs)):
                 self._differs(path, f"it is {_shown(ours)}, not {_shown(theirs)}")
@@ -244,9 +266,12 @@ class HeapMatcher:
             self._aliased.add(id(ours))
         if self._with_history and ours.requires_grad != theirs.requires_grad:
             self._differs(path, f"its requires_grad is {ours.requires_grad}, not {theirs.requires_grad}")
+        is_row = id(ours) in self._real_rows and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        if is_row:
+            self._real_rows[id(ours)] = theirs
         if id(ours) in self._positions:
-            self.real_outputs[self._positions[id(ours)]] = theirs
-        else:
+            self._real_outputs[self._positions[id(ours)]] = theirs
+        elif not is_row:
             self.difference = self.difference or difference(Pair(path, ours, theirs), Tolerance(0.0))
         if self.difference is None and ours.shape == theirs.shape and (text := other_strides(ours, theirs)):
             self._differs(path, text)

@@ -6,7 +6,7 @@ tensors that it writes, and its writes to Python objects go to shadow copies of 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from firesteel.compare.comparator import Comparator, Verdict, coarsest
 from firesteel.compare.reruns import detached_copies
 from firesteel.compare.tolerance import Difference
 from firesteel.errors import CompilerError, FiresteelError, MismatchError
+from firesteel.guards.helpers import copy_rows
 from firesteel.guards.sources import Source
 from firesteel.options import Options
 from firesteel.platform import is_out_of_memory
@@ -150,7 +151,7 @@ class _CheckedCall(FirstCall):
             return failure
         if self.check.rehearsal.depends_on_compiling:
             outputs = self._with_real_inputs(self._run_compiled(with_history=True))
-            return self._adopt_rehearsal(self.replay(self.heap.shadow_of, *outputs), actual)
+            return self._adopt_rehearsal(self.replay(self.heap.shadow_of, copy_rows, *outputs), actual)
         if self.call.written:  # eager refuses some writes to the real tensors that it allows to their copies
             return self._undecided("it raised")
         return self._differs(Difference("The call", f"it should have raised {error!r}"))
@@ -166,20 +167,20 @@ class _CheckedCall(FirstCall):
         if isinstance(actual, Exception):  # if the reference raises too, the program has caught that error
             return self._graph_failure(actual, _ending_of(call.replay_reference)) or self._undecided("its graph raised")
         outputs = self._with_real_inputs(actual)
-        rehearsed = self.replay(self.heap.shadow_of, *outputs)
         matcher = HeapMatcher(outputs, set(map(id, self.reached.values())), with_history=with_history)
+        rehearsed = self.replay(self.heap.shadow_of, matcher.copy_rows, *outputs)
         for shadow in self.heap.shadows.values():
             matcher.match_shadow(partial(self._name_of, shadow.original), shadow)
         left_in_heap = list(matcher.visited)
         matcher.match([("The result", rehearsed[0], result)])
-        real = real._replace(outputs=[matcher.real_outputs.get(at, each) for at, each in enumerate(actual.outputs)])
+        real = real._replace(outputs=matcher.counterparts(actual.outputs))
         difference = matcher.difference
         if difference or not call.agree(actual, real) or check.options.verify == "passes":
             expected = _ending_of(call.replay_reference)
             if failure := self._graph_failure(actual, expected):
                 return failure
             assert isinstance(expected, RunResult)
-            real = real._replace(outputs=[matcher.real_outputs.get(*each) for each in enumerate(expected.outputs)])
+            real = real._replace(outputs=matcher.counterparts(expected.outputs))
             if call.other_threads_have_run() and (difference or not call.agree(expected, real)):
                 return self._undecided(_RACE)
             # These two call the same operators, but for such things as `empty`.
@@ -190,7 +191,7 @@ class _CheckedCall(FirstCall):
                 if can_replace and _identities(outputs).isdisjoint(_identities(actual.inputs.values())):
                     return self._adopt_rehearsal(rehearsed, actual)
                 self._adopt_writes(actual)
-            _give_compiled_values(actual.outputs, matcher.real_outputs, self.operands)
+            _give_compiled_values(matcher.pairs(actual.outputs), self.operands)
             returned = matcher.visited[len(left_in_heap) :]
             replaces = can_replace and _prefers_rehearsed(returned, left_in_heap, actual.inputs.values())
             return _Conclusion(check.passed, rehearsed if replaces else None)
@@ -257,14 +258,14 @@ def _ending_of(run: Callable[[], RunResult]) -> Ending:
 # Making the first call give what later calls will give
 
 
-def _give_compiled_values(outputs: Sequence[Any], real_outputs: Mapping[int, Any], inputs: Iterable[Any]) -> None:
+def _give_compiled_values(pairs: Sequence[tuple[Any, Any]], inputs: Iterable[Any]) -> None:
     """Put the compiled values into the tensors that real Python made. Its writes to the inputs stand as they are."""
     given = _identities(inputs)
-    if any(_is_dense(real) and real.shape != outputs[at].shape for at, real in real_outputs.items()):
+    if any(_is_dense(real) and real.shape != compiled.shape for compiled, real in pairs):
         return  # a size depends on data, which quantizing has changed
-    for at, real in real_outputs.items():
+    for compiled, real in pairs:
         if _is_dense(real) and given.isdisjoint(_identities([real])):
-            _overwrite(real, outputs[at])
+            _overwrite(real, compiled)
 
 
 def _prefers_rehearsed(returned: Sequence[object], left: Sequence[object], written: Iterable[Tensor]) -> bool:

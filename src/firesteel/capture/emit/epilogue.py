@@ -16,7 +16,6 @@ from firesteel.capture.interpreter.exits import Rewind, RunEagerly
 from firesteel.capture.interpreter.hash_tables import KnownTable, Table
 from firesteel.capture.interpreter.limits import MAX_NESTING
 from firesteel.capture.interpreter.storage import Items, KnownItems
-from firesteel.capture.interpreter.stretches import OpenItems
 from firesteel.capture.interpreter.tracer import register_in
 from firesteel.capture.interpreter.values import Concrete, Const, Known, Symbolic, Value, Virtual, is_plain
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
@@ -203,7 +202,10 @@ def rehearsal_of(
     outputs = [writer.built[output] for output in writer.outputs]
     body = [
         f"[{', '.join(writer.reads.values())}] = reads",
-        *block(f"def replay({', '.join(['copy_of', *outputs])})", [*filter(None, statements), f"return {result}"]),
+        *block(
+            f"def replay({', '.join(['copy_of', 'copy_rows', *outputs])})",
+            [*filter(None, statements), f"return {result}"],
+        ),
         f"return [{', '.join(graph_inputs)}], [{', '.join(writer.places)}], replay",
     ]
     saw_compiling = tracer.retrace.asked_compiling and tracer.retrace.compiling
@@ -222,8 +224,6 @@ def _obstacle(writer: EpilogueWriter, reached: Iterable[object], resumed: Sequen
     for cls in {value.cls for value in writer.built if type(value) is Virtual}:
         if issubclass(cls, _UNREPEATABLE) or any("__del__" in vars(base) for base in cls.__mro__):
             return f"it makes a `{cls.__name__}` that outlives it"
-    if any(isinstance(value.content, OpenItems) for value in writer.built):
-        return "the items of a list that it makes are not outputs of its graph"  # so no tolerance applies to them
     in_generator = any(listing.code.co_flags & inspect.CO_GENERATOR for listing in resumed)
     states = (suspension_of(obj) if type(obj) is types.GeneratorType else obj for obj in reached)
     if in_generator or any(type(state) is Suspension for state in states):

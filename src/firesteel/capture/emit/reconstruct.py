@@ -100,8 +100,7 @@ def _rows(writer: EpilogueWriter, stretch: Stretch) -> str:
     rows = stretch.rows
     if not isinstance(rows, StackedRows) or not rows.may_escape(stretch):
         rows.give_up()
-    copies = f"map({writer.refer_to(torch.clone)}, {writer.name(rows.stacks[0])}[{':-1' if rows.last[0] else ':'}])"
-    return f"[*{copies}, {writer.names(filter(None, rows.last))}][::{stretch.step}]"
+    return f"copy_rows({writer.names([rows.stacks[0], rows.last[0] or NONE])})[::{stretch.step}]"
 
 
 @builds(list, deque)

@@ -48,6 +48,10 @@ class Relearn(Exception):
     """The turn has changed a place that the watched one did not. The `Carries` now have it."""
 
 
+class NeedsSymbols(Exception):
+    """The turn would be the first part of the graph to need a symbol, and so sympy."""
+
+
 class Carried(NamedTuple):
     first: RecordedOp
     placeholder: RecordedOp
@@ -56,10 +60,12 @@ class Carried(NamedTuple):
 class GenericTurn:
     """Its carried tensors are placeholders, and its induction variables are affine in the index."""
 
-    def __init__(self, tracer: TorchTracer, frame: Frame, carries: Carries, remedies: Remedies) -> None:
+    def __init__(
+        self, tracer: TorchTracer, frame: Frame, carries: Carries, remedies: Remedies, *, is_worth_symbols: bool
+    ) -> None:
         self.tracer, self.graph, self.frame = tracer, tracer.graph, frame
-        self.carries, self.remedies = carries, remedies
-        self.index = Index(tracer)
+        self.carries, self.remedies, self.is_worth_symbols = carries, remedies, is_worth_symbols
+        self.index = Index(tracer, self._before_symbol)
         self.entry = Snapshot(tracer, frame)
         self.places, self.copies = find_places(tracer, self.entry.roots, carries.replaced, carries.paths())
         self.carried: dict[tuple[Path, int], Carried] = {}  # the number is 0, or the age of a list's item
@@ -88,12 +94,16 @@ class GenericTurn:
             body.close([*carried, *(op for item in rows.values() for op in item)])
         self.graph.loop_depth -= 1
         self._check(body)
-        count = self._count(peeled_last)
+        count = self._count(body, peeled_last)
         self._repeat_cached_calls(cached_calls, count)
         results = Results(tracer, body, [each.first for each in self.carried.values()], count, self.remedies)
         self._leave(changes, results, rows, count)
 
     # Before the turn
+
+    def _before_symbol(self) -> None:
+        if not (self.is_worth_symbols or self.graph.inputs.fakes.mode.has_symbols):
+            raise NeedsSymbols
 
     def _unread_range(self) -> Path | None:
         """In `for _ in range(n)` the range alone gives the count, and so the index needs no symbol."""
@@ -124,6 +134,7 @@ class GenericTurn:
         elif tracer.env.type_of(value) is not (float if path in carries.floats else int):
             raise Differs(f"`{path}` changes its type")
         elif path in carries.floats:
+            self._before_symbol()
             self._carry(path, 0, self._boxed(value))
 
     def _carry(self, path: Path, age: int, first: Value) -> None:
@@ -146,7 +157,7 @@ class GenericTurn:
                 assert type(value) is Virtual
                 recent = [tensor for key, tensor in given.items() if key[0] == path]
                 items = GrowingItems(tracer, tracer.items(value), recent, self.index, at_front=carries.lists[path])
-                self.growing[path] = items.fill(value if path not in carries.replaced else self._copy_at(path))
+                self.growing[path] = items.fill(self.copies.get(value, value))
             elif path in carries.steps:
                 if type(value) is Known and path not in self.frame.listing.slot_names:
                     self.graph.inputs.varying.add(value.source.text)  # the next call will find this counter higher
@@ -154,13 +165,6 @@ class GenericTurn:
                 put(self.counters[path])
             else:
                 put(given[path, 0] if path in carries.tensors else tracer.apply(Tensor.item, given[path, 0]))
-
-    def _copy_at(self, path: Path) -> Virtual:
-        value = self.places[path].value
-        assert type(value) is Virtual
-        self.places[path].put(copy := Virtual(value.cls))
-        self.copies.append(copy)
-        return copy
 
     def _advanced(self, path: Path, turns: Value | None) -> Value:
         """Return an induction variable's value after some turns, or else in the generic one."""
@@ -174,7 +178,7 @@ class GenericTurn:
 
     def _trace(self) -> None:
         tracer, frame, header = self.tracer, self.frame, self.frame.index
-        copies = {copy: places_in(tracer, copy) for copy in self.copies}
+        copies = {copy: places_in(tracer, copy) for copy in self.copies.values()}
         last = max(at for at, each in enumerate(frame.listing.instructions) if each.target == header)
         floor, turns = len(tracer.frames) - 1, frame.loops[header]
         count, size = turns.count, self.graph.size
@@ -197,7 +201,7 @@ class GenericTurn:
         """Return what the turn has changed, or raise if the next one would not start from a like state."""
         tracer = self.tracer
         grown = {path: items.settle() for path, items in self.growing.items()}
-        changes = compare(self.entry, Snapshot(tracer, self.frame), self.copies)
+        changes = compare(self.entry, Snapshot(tracer, self.frame), self.copies.values())
         if self.carries.learn(tracer, changes):
             raise Relearn
         for path, sequences in grown.items():
@@ -247,8 +251,10 @@ class GenericTurn:
         if not body.outputs and not body.written:
             raise Unrollable("the turns compute nothing that is kept")
 
-    def _count(self, peeled_last: int) -> Value:
-        bounds = [*self.bounds, *self.index.bounds()]
+    def _count(self, body: Subgraph, peeled_last: int) -> Value:
+        if not (bounds := [*self.bounds, *self.index.bounds()]):
+            raise Unrollable("its end does not follow from the number of the turn")
+        bounds += self.index.bounds_against_overflow(body.ops)
         count = self.tracer.apply(operator.sub, least(bounds), Const(peeled_last))
         is_short = any(type(bound) is Const and bound.obj < limits.FEWEST_ROLLED for bound in bounds)
         if is_short or not holds(operator.ge, count, ONE):

@@ -14,8 +14,8 @@ from firesteel.capture.interpreter.exits import GraphBreak, RetraceState, Rewind
 from firesteel.capture.interpreter.frames import Frame, Turns
 from firesteel.capture.interpreter.values import Known, Value, reachable
 from firesteel.capture.rolling.carries import Carries
-from firesteel.capture.rolling.generic_turn import GenericTurn, Relearn, is_for
-from firesteel.capture.rolling.index import TooShort
+from firesteel.capture.rolling.generic_turn import GenericTurn, NeedsSymbols, Relearn, is_for
+from firesteel.capture.rolling.index import IRREGULAR, TooShort
 from firesteel.capture.rolling.lists import GrowsAtFront, LooksBack
 from firesteel.capture.rolling.results import Remedies
 from firesteel.capture.rolling.state import Differs, Snapshot, Unrollable, compare
@@ -39,6 +39,8 @@ class Plan:
 
     line: UserLine | None
     pinned: set[str]  # the static sources from before any attempt
+    is_worth_symbols: bool  # its count changes, or unrolling has come to cost as much as importing sympy
+    is_put_off: bool = False  # it needs symbols, and is unrolled until it is worth them
     peeled: int = 0  # turns that are unrolled ahead of the rolled ones
     peeled_last: int = 0
     carries: Carries | None = None  # None until a turn has been watched
@@ -62,7 +64,8 @@ class RollingTracer(TorchTracer):
     def __init__(self, retrace: RetraceState) -> None:
         super().__init__(retrace)
         self.plans: dict[Hashable, Plan] = retrace.loop_plans
-        self.headers = {key[:2] for key, plan in retrace.loop_plans.items() if not plan.is_refused}
+        self.headers = {key[:2] for key, plan in self.plans.items() if not (plan.is_refused or plan.is_put_off)}
+        self._put_off = set[int]()  # the operations of loops that are put off, by their order in the trace
         self._runs = Counter[Plan]()
         self._rolled: set[Plan] = set()
 
@@ -82,7 +85,9 @@ class RollingTracer(TorchTracer):
         if turns.count < 2 or graph.size == size or len(graph.inputs.tensors) > tensors:
             return
         key = self._key(frame, header, progress)
-        if key in self.plans or progress.is_judged or progress.phase == MOST_PHASES or not self.can_roll():
+        if (plan := self.plans.get(key)) and plan.is_put_off:
+            self._count_put_off(range(size, graph.size))
+        if plan or progress.is_judged or progress.phase == MOST_PHASES or not self.can_roll():
             return
         tests = [guard.subject for guard in self.env.guard_log[guards:] if type(guard) in _TESTS]
         changes = sum(map(graph.inputs.follows_a_change, tests))  # each of them enters the history
@@ -92,7 +97,15 @@ class RollingTracer(TorchTracer):
         if progress.is_judged and not (is_for(frame, header) and _takes_separate_items(frame.stack[-1])):
             code, number = frame.listing.code, frame.listing.instructions[header].line
             line = frame.lines()[-1] if frame.is_own else UserLine(code.co_filename, number, code.co_name)
-            self.plans[key] = Plan(line, set(self.retrace.static_sources))
+            self.plans[key] = Plan(line, set(self.retrace.static_sources), is_worth_symbols=bool(changes))
+            self.retrace.restart()
+
+    def _count_put_off(self, operations: range) -> None:
+        """Roll all the loops that were put off, once they are together worth the one import."""
+        self._put_off.update(operations)
+        if len(self._put_off) > limits.WORTH_SYMBOLS or self.graph.inputs.fakes.mode.has_symbols:
+            for plan in self.plans.values():
+                plan.is_worth_symbols, plan.is_put_off = True, False
             self.retrace.restart()
 
     # Following a plan
@@ -101,7 +114,7 @@ class RollingTracer(TorchTracer):
         turns = frame.loops.setdefault(frame.index, Turns(self.graph.size))
         progress = turns.progress = turns.progress or Progress()
         while not progress.is_generic and (plan := self.plans.get(self._key(frame, frame.index, progress))):
-            if plan.is_refused or turns.count < plan.peeled or not self.can_roll():
+            if plan.is_refused or plan.is_put_off or turns.count < plan.peeled or not self.can_roll():
                 return
             if plan.carries is None:
                 return self._watch(plan, frame, turns, progress)
@@ -135,13 +148,16 @@ class RollingTracer(TorchTracer):
     def _roll(self, plan: Plan, carries: Carries, frame: Frame) -> None:
         remedies = Remedies(partial(self._unroll, plan), partial(self._peel_last, plan))
         try:
-            turn = GenericTurn(self, frame, carries, remedies)
+            turn = GenericTurn(self, frame, carries, remedies, is_worth_symbols=plan.is_worth_symbols)
             turn.roll(plan.peeled_last)
+        except NeedsSymbols:
+            plan.is_put_off = True
+            self.retrace.restart()
         except Differs as reason:
             self._peel(plan, 1, str(reason))
         except TooShort as short:
             if short.turns > 0 and plan not in self._rolled:
-                self._peel(plan, short.turns, "what a turn does depends on its number")
+                self._peel(plan, short.turns, IRREGULAR)
             plan.too_short.add(self._runs[plan])
             self._try_again(plan, "it is often short")
         except Relearn:

@@ -75,6 +75,14 @@ class Results:
         self.tracer.env.stand_ins.update(dict.fromkeys(self._inexact, partial(self.remedies.peel_last, _SHARED)))
         graph.watched.update(unwritten, map(self._memory, self._feeding))
         graph.preconditions.append(self._check)
+        if any(op in self._shared for op in self._rows):
+            graph.postconditions.append(partial(self._check_overlap, graph.inputs.writes()))
+
+    def _check_overlap(self, earlier_writes: int) -> None:
+        """If inputs may overlap, a later write to any of them may have changed an item that is a view."""
+        graph = self.tracer.graph
+        if graph.needs_eager and graph.inputs.writes() != earlier_writes:
+            self.remedies.unroll(_SHARED)
 
     def _check(self, outputs: Sequence[Symbolic]) -> None:
         escaped = {self._memory(output) for output in outputs if isinstance(output.example, Tensor)}

@@ -261,8 +261,8 @@ def _copy_of(tracer: TorchTracer, value: Virtual) -> Virtual:
 
 def find_places(
     tracer: TorchTracer, roots: dict[Path, Place], replaced: Collection[Path], ends: Collection[Path]
-) -> tuple[dict[Path, Place], list[Virtual]]:
-    """Return the places at `ends`, by the paths that `compare` takes, and the copies that now hold some of them.
+) -> tuple[dict[Path, Place], dict[Value, Virtual]]:
+    """Return the places at `ends`, by the paths that `compare` takes, and the copies of objects, by original.
 
     An object that the turn will replace may be held elsewhere too. A copy takes its place, and may be written.
     """
@@ -275,9 +275,11 @@ def find_places(
             found[path] = place
         if type(value := place.value) is Virtual:
             if value not in seen:
-                seen[value] = _copy_of(tracer, value) if path in replaced and path not in ends else value
+                seen[value] = value
+                if path in replaced:  # at an end it is a list that grows, whose copy the caller fills
+                    seen[value] = Virtual(value.cls) if path in ends else _copy_of(tracer, value)
                 below = {} if path in ends else places_in(tracer, seen[value])
                 pending += [(path + key, below[key]) for key in reversed(below)]
             if seen[value] is not value:
                 place.put(seen[value])
-    return found, [copy for value, copy in seen.items() if copy is not value]
+    return found, {value: copy for value, copy in seen.items() if copy is not value}

@@ -215,6 +215,12 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
 }
 
 
+def without_loops(function: Any) -> Any:
+    """Return ATen's operator for a recurrent layer, which has no stand-in. Any other function stays as it is."""
+    is_layer = inspect.isbuiltin(function) and function in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+    return getattr(torch.ops.aten, function.__name__) if is_layer else function
+
+
 def as_traced(function: Any) -> Any:
     """Return the function to call on fakes in the place of one of torch's. For most, that is the function itself."""
     if not inspect.isbuiltin(function) or (stand_in := _STAND_INS.get(function)) is None:

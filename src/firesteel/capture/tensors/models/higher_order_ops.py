@@ -258,8 +258,9 @@ def _repeat(name: str, step: Any, count: int, carry: Any, reverse: bool) -> tupl
 @models(_repeat)
 def repeat(tracer: TorchTracer, name: Value, step: Value, count: Value, carry: Value, reverse: Value) -> Outcome:
     graph, turns = tracer.graph, number_argument(tracer.graph, count)
-    # A transform of `torch.func` has no rule for a region.
-    if turns == 1 or graph.transform_levels or _site(tracer) in tracer.retrace.python_sites:
+    # A transform of `torch.func` has no rule for a `loop`, and neither has a user's back end.
+    is_unknown = graph.transform_levels or callable(tracer.retrace.options.backend)
+    if turns == 1 or is_unknown or _site(tracer) in tracer.retrace.python_sites:
         return tracer.inline(_repeat, name, step, count, carry, reverse)
     with _or_else_in_python(tracer, tracer.constant(name), on_data=False):
         tree = flatten(tracer, carry)

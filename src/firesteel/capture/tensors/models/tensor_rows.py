@@ -28,13 +28,11 @@ class TensorRows(Rows):
         self.tracer, self.stacks, self.length, self.in_tuples = tracer, stacks, length, in_tuples
         self.are_contiguous = True  # the items that the rows stand for
         self.taken: dict[object, Value] = {}
-        self._scopes: list[object] = []
 
     def row(self, position: Value) -> Value:
         graph = self.tracer.graph
-        key = id(graph.ops), position.obj if type(position) is Const else position  # a subgraph keeps its ops
+        key = graph.scope, position.obj if type(position) is Const else position
         if key not in self.taken:
-            self._scopes.append(graph.ops)
             requires_grad = any(fake_of(self.tracer, each).requires_grad for each in self.stacks)
             if graph.overrides.has_mode or (requires_grad and not graph.modes.grad_enabled):
                 self.give_up()
@@ -104,7 +102,7 @@ def _lazily(tracer: TorchTracer, tensor: Value, dim: int | None, *, keeps_dim: b
     if fake.requires_grad and not graph.modes.grad_enabled:
         return None
     length = tracer.apply(Tensor.size, tensor, Const(dim))
-    if graph.is_backed(length) if type(length) is Symbolic else fake.size(dim) > MOST_UNBOUND:
+    if (graph.is_backed(length) and fake.size(dim) > 0) if type(length) is Symbolic else fake.size(dim) > MOST_UNBOUND:
         rows = UnboundRows(tracer, tensor, dim, length, keeps_dim=keeps_dim)
         return new_sequence(tracer, tuple, [Stretch(rows, ZERO, length)])
     return None
@@ -154,7 +152,7 @@ def join(function: Callable[..., Tensor], tracer: TorchTracer, /, *args: Value, 
     if not args or not isinstance(items := args[0].content, OpenItems):
         return _as_any_operator(function, tracer, *args, **kwargs)
     adds_axis = function is torch.stack
-    pieces = []
+    pieces, ranks = [], set()
     for part in items.parts:
         if isinstance(part, Value) and not is_tensor(tracer, part):
             items.all()
@@ -162,7 +160,8 @@ def join(function: Callable[..., Tensor], tracer: TorchTracer, /, *args: Value, 
         rank = fake_of(tracer, stack).dim() - (not adds_axis)
         is_contiguous = isinstance(part, Value) or getattr(part.rows, "are_contiguous", False)
         dim = _dimension(tracer, rank, args[1:], kwargs)
-        if dim is None or (rank >= CHANNELS_LAST_RANK and not is_contiguous):
+        ranks.add(rank)  # `cat` skips an empty vector among tensors of any rank
+        if dim is None or len(ranks) > 1 or (rank >= CHANNELS_LAST_RANK and not is_contiguous):
             items.all()
         piece = tracer.apply(Tensor.movedim, stack, ZERO, Const(dim)) if dim else stack
         pieces.append(piece if adds_axis else tracer.apply(Tensor.flatten, piece, Const(dim), Const(dim + 1)))

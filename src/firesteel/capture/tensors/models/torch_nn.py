@@ -214,7 +214,8 @@ def step_count(tracer: TorchTracer, x: Value) -> Outcome:
     graph = tracer.graph
     counter = op_of(tracer, x)
     increments = (op for op in reversed(graph.ops) if op.target is operator.iadd)
-    counted = version(counter.example) == 1 and any(op.args == (counter, 1) for op in increments)
+    is_first = version(counter.example) == 1 and not graph.loop_depth  # a rolled turn stands for later steps too
+    counted = is_first and any(op.args == (counter, 1) for op in increments)
     if not (counted and counter.target is None and counter.example.is_cpu and counter.example.is_floating_point()):
         return tracer.call(Const(torch.Tensor.item), [x])
     given = graph.inputs.all[counter]

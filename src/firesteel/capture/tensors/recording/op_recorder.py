@@ -37,6 +37,7 @@ class OpRecorder:
         self.tracer = tracer
         self.size = 0  # operations recorded; each one also resets `tracer.work`
         self.ops: list[RecordedOp] = []
+        self.scope = object()  # stands for the graph or subgraph that `ops` belong to
         self.modes = TracedModes(tracer.env, self.add)
         self.overrides = TracedOverrides(self.modes)
         self.numbers: dict[Any, Symbolic] = {}  # by sympy expression, so that a size is one value however it is read
@@ -76,7 +77,7 @@ class OpRecorder:
         """Return all that decides what a call records, apart from its arguments and what it reads under guards."""
         modes = *self.modes.changed.items(), self.modes.deeper, self.modes.apparent_grad_mode
         modes += self.skipped_modes, len(self.overrides.blocks)
-        return id(self.ops), *modes, self.has_transforms, len(self.confined)
+        return self.scope, *modes, self.has_transforms, len(self.confined)
 
     # Recording
 

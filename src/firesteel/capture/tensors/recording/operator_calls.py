@@ -19,7 +19,7 @@ from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, example
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.kinds import Truth
 from firesteel.process.quiet import CapturedWarning, capturing_warnings, may_be_error, quiet
-from firesteel.runtime.ops.recurrent import as_traced
+from firesteel.runtime.ops.recurrent import as_traced, without_loops
 from firesteel.runtime.polyfills import stdlib
 from firesteel.support import interrupts
 from firesteel.support.interrupts import synchronous
@@ -75,6 +75,8 @@ def record(
     if tracer.graph.overrides.has_mode:
         raise GraphBreak(f"a TorchFunctionMode cannot be traced over the function that leads to `{name}`")
     stem = name.partition(".")[0]  # an overload of `torch.ops.aten` is named like `t_.default`
+    if tracer.retrace.options.passes:
+        function = without_loops(function)
     function, args = keep_ints_symbolic(tracer, function, name, args)
     arrays = name in ("__getitem__", "__setitem__", "tensor", "as_tensor", "asarray", "new_tensor")
     for specialise in (False, True):
@@ -104,6 +106,8 @@ def record(
             break
     if result is NotImplemented:
         return NOT_IMPLEMENTED
+    for written in leaves(_written_without_a_version(function, stem, positional, named), RecordedOp):
+        tracer.graph.inputs.cache.aliases(written.example).writes += 1
     if id(result) in operands.tensors and not wrote and not name.endswith("_"):  # such as `contiguous`
         if name == "contiguous" and tracer.graph.has_transforms:
             return tracer.graph.value_of(tracer.graph.add(name, positional, named, result))
@@ -201,6 +205,17 @@ def _run(tracer: TorchTracer, function: Any, args: Any, kwargs: Any, operands: O
     with function_modes_hidden():
         cache.after_call(None if warned else key, result, fakes, written)
     return result, bool(written)
+
+
+def _written_without_a_version(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return the arguments that a call writes although their fakes' versions stay as they are."""
+    if name.endswith("_") and name.startswith(("_foreach_", "_fused_", "_amp_")):
+        return args[:1] if name.startswith("_foreach_") else [each for each in args if type(each) in (list, tuple)]
+    if name.endswith(("batch_norm", "instance_norm")):
+        updates = args[5] if len(args) > 5 else kwargs.get("training", kwargs.get("use_input_stats", "inst" in name))
+        statistics = args[1:3] if type(function) is types.FunctionType else args[3:5]
+        return (statistics, kwargs.get("running_mean"), kwargs.get("running_var")) if updates is True else ()
+    return ()
 
 
 def _blames_symbols(error: Exception) -> bool:

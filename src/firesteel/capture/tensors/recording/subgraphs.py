@@ -50,13 +50,13 @@ class Subgraph:
 @contextmanager
 def recording(graph: OpRecorder, own: Sequence[RecordedOp] = ()) -> Iterator[Subgraph]:
     """Keep the ops that are recorded in here out of the enclosing graph."""
-    outer = graph.ops, graph.numbers
+    outer = graph.ops, graph.numbers, graph.scope
     subgraph = Subgraph(graph, own)
-    graph.ops, graph.numbers = [], dict(graph.numbers)
+    graph.ops, graph.numbers, graph.scope = [], dict(graph.numbers), object()
     try:
         yield subgraph
     finally:
-        graph.ops, graph.numbers = outer
+        graph.ops, graph.numbers, graph.scope = outer
 
 
 def operands_of(*subgraphs: Subgraph) -> tuple[RecordedOp, ...]:

@@ -108,6 +108,7 @@ class TensorRecorder(OpRecorder):
             written = [op for position, op in enumerate(tensors) if position in compiled.written]
             others = [op for position, op in enumerate(tensors) if position not in compiled.written]
             if not _guard_overlap(inputs, written, others):
+                self.needs_eager = True
                 compiled = compile_with(eager)
         if compiled.frozen:
             _guard_frozen(inputs, [placeholders[position] for position in sorted(compiled.frozen)])
@@ -159,7 +160,10 @@ class TorchTracer(Interpreter):
         return Moment(next(self.serials), self.step, len(graph.ops), graph.has_inputs and len(graph.inputs.all))
 
     def can_roll(self) -> bool:
-        """Tell whether a `loop` node may be recorded here. Its fakes have no true autograd history."""
+        """Tell whether a Python loop may become a `loop` node here. Its fakes have no true autograd history."""
+        options = self.retrace.options
+        if callable(options.backend) or options.passes:  # the user's code is promised the operators themselves
+            return False
         return not (self.graph.transform_levels or self.retrace.differentiates or self.graph.overrides.has_mode)
 
     def as_written(self, function: Any, /, *args: Value, **kwargs: Value) -> Outcome:
