@@ -269,8 +269,11 @@ def test_a_constant_loop_that_needs_a_symbol_is_rolled_only_if_that_saves_loadin
             x = x + t
         return x
 
-    monkeypatch.setattr(limits, "WORTH_SYMBOLS", 150)
-    for count, is_rolled in ((140, False), (160, True)):
+    monkeypatch.setattr(limits, "WORTH_ROLLING", [(10, 0)])
+    monkeypatch.setattr(limits, "LONG_LOOP", 30)
+    monkeypatch.setattr(limits, "LONG_LOOP_NODES", 0)
+    for count, worth, is_rolled in ((15, 20, False), (25, 20, True), (40, 100, True)):
+        monkeypatch.setattr(limits, "WORTH_SYMBOLS", worth)
         graphs = Captured()
         same(graphs.compile(program, dynamic=False)(torch.ones(2), count), program(torch.ones(2), count))
         assert ("loop" in graphs.operators) == is_rolled

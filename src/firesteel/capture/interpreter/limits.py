@@ -5,7 +5,7 @@ MAX_DEPTH = 256  # frames
 # unrolling starts about as soon, and it lets turns fuse.
 FEWEST_ROLLED = 8
 WORTH_ROLLING = ((FEWEST_ROLLED, 2000), (32, 400), (128, 0))  # turns, operations
-WORTH_SYMBOLS = 1500  # operations that take as long to compile as sympy takes to load, which a loop's index needs
+WORTH_SYMBOLS = 2500  # operations that take as long to compile as sympy takes to load, which a loop's index needs
 MAX_ITERATIONS = 4096  # of any one loop
 LONG_LOOP, LONG_LOOP_NODES = 400, 2000  # a loop past both is split at its header, so that compile time stays in seconds
 MAX_LOOP_NODES = 16_000

@@ -86,7 +86,8 @@ class RollingTracer(TorchTracer):
             return
         key = self._key(frame, header, progress)
         if (plan := self.plans.get(key)) and plan.is_put_off:
-            self._count_put_off(range(size, graph.size))
+            self._put_off.update(range(size, graph.size))
+            self._review_put_off(turns)
         if plan or progress.is_judged or progress.phase == MOST_PHASES or not self.can_roll():
             return
         tests = [guard.subject for guard in self.env.guard_log[guards:] if type(guard) in _TESTS]
@@ -100,10 +101,10 @@ class RollingTracer(TorchTracer):
             self.plans[key] = Plan(line, set(self.retrace.static_sources), is_worth_symbols=bool(changes))
             self.retrace.restart()
 
-    def _count_put_off(self, operations: range) -> None:
-        """Roll all the loops that were put off, once they are together worth the one import."""
-        self._put_off.update(operations)
-        if len(self._put_off) > limits.WORTH_SYMBOLS or self.graph.inputs.fakes.mode.has_symbols:
+    def _review_put_off(self, turns: Turns) -> None:
+        """Roll all the loops that were put off, once they are together worth the import or this one would be split."""
+        is_too_long = turns.count > limits.LONG_LOOP and self.graph.size - turns.first_size > limits.LONG_LOOP_NODES
+        if is_too_long or len(self._put_off) > limits.WORTH_SYMBOLS or self.graph.inputs.fakes.mode.has_symbols:
             for plan in self.plans.values():
                 plan.is_worth_symbols, plan.is_put_off = True, False
             self.retrace.restart()
