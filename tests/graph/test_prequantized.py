@@ -7,6 +7,7 @@ from torch.ao import quantization
 from torch.ao.nn.quantized import dynamic
 
 import firesteel
+from firesteel.cache import codec
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 needs_fbgemm = pytest.mark.skipif(torch.backends.quantized.engine not in ("x86", "fbgemm"), reason="another engine")
@@ -175,6 +176,18 @@ def test_a_frozen_layer_follows_its_weights():
         with torch.enable_grad():
             assert not (result := fast(x)).requires_grad
         torch.testing.assert_close(result, first(x))
+
+
+@needs_fbgemm
+def test_no_weight_or_scale_is_stored(monkeypatch):
+    stored, encode = [], codec.encode
+    monkeypatch.setattr(codec, "encode", lambda value: stored.append(encode(value)) or stored[-1])
+    (layer,) = quantization.quantize_dynamic(nn.Sequential(nn.Linear(40, 9)))
+    firesteel.compile(layer, freeze=True)(torch.randn(3, 40))
+    plain = b"".join(part for text, blobs in stored for part in (text, *blobs))  # the files are encrypted
+    assert b"linear_weight" in plain
+    for secret in (layer.weight().int_repr()[0, :4], layer.bias()[:1], torch.tensor([layer.weight().q_scale()])):
+        assert secret.detach().numpy().tobytes() not in plain
 
 
 @needs_fbgemm

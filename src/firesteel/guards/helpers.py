@@ -13,11 +13,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from firesteel.support.interrupts import synchronous, unless_interrupted
 from firesteel.support.markers import Marker
 from firesteel.torch_api import unsafe
-from firesteel.torch_api.functorch import in_users_dual_level, is_transformed
+from firesteel.torch_api.functorch import in_users_dual_level
 from firesteel.torch_api.overrides import set_aside
 from firesteel.torch_api.tracing import (
     attention_order,
@@ -25,6 +26,7 @@ from firesteel.torch_api.tracing import (
     dispatch_mode_count,
     function_mode_count,
     jit_is_tracing,
+    transforms_active,
 )
 
 NULL = Marker.NULL
@@ -87,15 +89,16 @@ TRANSFORM = "a torch.func transform"
 def interceptor() -> str | tuple[torch.device | None, int] | None:
     """Return what else sees each operator on this thread, or None.
 
-    That is a description, or else the default device and how many modes are set aside.
+    That is a description, or else the default device and how many modes are set aside. Each compiled call asks, so
+    the usual answer takes no call of Python.
     """
     if dispatch_mode_count():
         return "a TorchDispatchMode"
     if jit_is_tracing():
         return "torch.jit.trace"
-    if in_users_dual_level():
+    if forward_ad._current_level >= 0 and in_users_dual_level():
         return "forward-mode autograd"
-    if is_transformed():
+    if transforms_active() or set_aside.has_transforms:
         return "a TorchFunctionMode" if function_mode_count() or set_aside.modes else TRANSFORM
     if function_mode_count():
         return (device, len(set_aside.modes)) if (device := default_device_mode()) else "a TorchFunctionMode"

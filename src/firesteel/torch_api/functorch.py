@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
@@ -15,6 +14,7 @@ from torch._functorch import eager_transforms, pyfunctorch, utils, vmap
 from torch.utils import _pytree
 
 from firesteel.torch_api.names import required
+from firesteel.torch_api.overrides import set_aside
 
 MODULES = (eager_transforms.__name__, vmap.__name__)
 CLOSURES = ("_vjp_with_argnums.<locals>.wrapper", "linearize.<locals>.jvp_fn")  # what `vjp` and `linearize` give
@@ -85,25 +85,18 @@ def innermost_layer() -> Layer | None:
     return None if found is None else Layer(pyfunctorch.coerce_cinterpreter(found))
 
 
-class _Thread(threading.local):
-    has_transforms_aside = False
-
-
-_thread = _Thread()
-
-
 def is_transformed() -> bool:
     """Tell whether the user's code runs under a transform."""
-    return _thread.has_transforms_aside or torch._C._are_functorch_transforms_active()
+    return set_aside.has_transforms or torch._C._are_functorch_transforms_active()
 
 
 @contextmanager
 def transforms_set_aside() -> Iterator[None]:
     """Keep the compiler's own tensors out of the user's transforms."""
-    before = _thread.has_transforms_aside
+    before = set_aside.has_transforms
     try:
-        _thread.has_transforms_aside = is_transformed()
+        set_aside.has_transforms = is_transformed()
         with pyfunctorch.temporarily_clear_interpreter_stack():
             yield
     finally:
-        _thread.has_transforms_aside = before
+        set_aside.has_transforms = before

@@ -114,6 +114,7 @@ def count_write(tensor: Tensor) -> None:
 
 class _Thread(threading.local):
     modes: Any = ()  # a list while any are set aside, outermost first
+    has_transforms = False  # those of `torch.func` are set aside too, while the compiler runs
 
 
 set_aside = _Thread()

@@ -56,9 +56,9 @@ def items(tracer: Tracer, value: Value) -> Items:
 
 def _asks_for_length(consumer: type) -> bool:
     """Whether it does depends on the release of Python."""
-    asked: list[None] = []
-    consumer(type("Sample", (), {"__iter__": lambda _: iter(()), "__len__": lambda _: asked.append(None) or 0})())
-    return bool(asked)
+    lengths = [0, 0]
+    consumer(type("Sample", (), {"__iter__": lambda _: iter(()), "__len__": lambda _: lengths.pop()})())
+    return len(lengths) < 2
 
 
 _ASKING = frozenset(filter(_asks_for_length, (list, tuple)))
