@@ -20,8 +20,7 @@ class UncacheableError(Exception):
 
 def is_dense_fake(fake: Any) -> bool:
     """Tell whether a fake is strided, has no lazy conjugate or negation, and carries no constant value."""
-    has_no_value = fake.constant is None or not fake.constant.numel()  # a cache often starts as `torch.tensor([])`
-    return has_no_value and fake.layout is torch.strided and not fake.is_conj() and not fake.is_neg()
+    return fake.constant is None and fake.layout is torch.strided and not fake.is_conj() and not fake.is_neg()
 
 
 class ShapeCache(dict[Hashable | None, Entry]):
