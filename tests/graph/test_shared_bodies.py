@@ -156,6 +156,16 @@ def test_a_fault_of_a_joint_pass_in_a_shared_backward_body_is_caught(dropout, cu
         training(model)(firesteel.compile)
 
 
+@pytest.mark.slow
+def test_training_under_autocast_saves_no_copies_of_the_weights(lowered):
+    model, x, saved = Stack(), torch.randn(2, 5, WIDTH), []
+    fast = firesteel.compile(model, verify="never")
+    with torch.autocast("cpu"), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        fast(x)
+    assert lowered and saved
+    assert not any(each.shape == (WIDTH, WIDTH) and each.dtype is torch.float32 for each in saved)
+
+
 def test_checkpointed_layers_save_only_their_inputs(lowered):
     class Model(Stack):
         def forward(self, x):

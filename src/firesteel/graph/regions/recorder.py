@@ -151,6 +151,8 @@ class RegionRecorder:
             raise _NoRegion("it reads a number from a tensor")
         if len(traced.strands()) > 1 and not is_derived:
             raise _NoRegion("its results can be differentiated apart")
+        if traced.differentiable and autograd.any_autocast_enabled() and not is_derived:
+            raise _NoRegion("autocast saves only casts of its weights, so each step would have to copy them")
         with building(outer):
             traced.close(self._name("block"), [dense_like(outer.builder.fakes, each) for each in traced.outputs])
         return traced
