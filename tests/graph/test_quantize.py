@@ -1,6 +1,7 @@
 """`quantize=`: every form of layer becomes integer kernels, and stays near the float model."""
 
 import copy
+import dataclasses
 import gc
 import math
 import pickle
@@ -15,10 +16,14 @@ from torch import nn
 
 import firesteel
 from firesteel.errors import OptionError
+from firesteel.llvm import codegen, machine
+from firesteel.loops import lowering
 from firesteel.report import logs
 from firesteel.runtime import prologue
 from firesteel.runtime.ops import rounding
 from firesteel.runtime.ops.quantized import dequantize, hadamard
+from firesteel.targets.cpu import compile as cpu_compile
+from firesteel.targets.cpu.description import describe
 
 USUAL = {"int8": 0.025, "int4": 0.2}  # relative errors of a layer or two
 
@@ -314,6 +319,29 @@ def test_a_later_graph_rounds_no_weight_again_and_no_second_copy_stays(quantize)
     with mock.patch.object(rounding, "_chunks", wraps=rounding._chunks) as chunks:
         torch.testing.assert_close(fast(x[:1]), whole[:1])
     assert not chunks.called and firesteel.stats()["graphs_verified"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("width", "cpu", "features"),
+    [
+        ("avx512", "znver4", {"avx512vnni"}),
+        ("avx512", "sapphirerapids", {"avx512vnni", "avxvnni", "avx512fp16"}),
+        ("avx512", "skylake-avx512", set()),
+        ("avx2", "alderlake", {"avxvnni"}),
+    ],
+)
+def test_whole_layers_compile_for_other_processors_and_need_no_other_symbol(width, cpu, features):
+    generic, images = machine.GENERIC[width], []
+    target = dataclasses.replace(generic, cpu=cpu, features=generic.features | features)
+    record = lambda module: images.append(codegen.machine_code(module)) or images[-1]
+    with mock.patch.object(cpu_compile, "machine_code", record):
+        with mock.patch.object(lowering, "lower", wraps=lowering.lower) as lower:
+            firesteel.compile(Decoder(), quantize="int4", dynamic=True, verify="never")(torch.arange(9))
+        module, options, _ = lower.call_args.args
+        cpu_compile.compile_program(lowering.lower(module, options, describe(target)), options, target)
+    host, other = images
+    assert other.code != host.code and set(other.imports) <= set(host.imports)
 
 
 # The options
