@@ -126,6 +126,10 @@ _ARGUMENTS: dict[str, Any] = {
 }  # fmt: skip
 
 
+class _Stopped(Exception):
+    pass
+
+
 @functools.cache
 def _composite_kernel(op: Operator, registrations: str) -> FunctionType | None:
     """Only C++ holds the function. So the operator is called, and a profiler hook stops it before its first line."""
@@ -137,12 +141,12 @@ def _composite_kernel(op: Operator, registrations: str) -> FunctionType | None:
     def stop(frame: FrameType, event: str, _: object) -> None:
         if event == "call":
             frames.append(frame)
-            raise RuntimeError
+            raise _Stopped
 
     def call() -> None:
         examples = _ARGUMENTS | {"Tensor": torch.empty(0)}
         arguments = {each.name: examples[kind_of(each)] for each in parameters(op)}
-        with contextlib.suppress(RuntimeError):  # not ours, which takes an error from a hook for an interrupt
+        with contextlib.suppress(_Stopped):  # not ours, which takes an error from a hook for an interrupt
             sys.setprofile(stop)
             try:
                 op._op(**arguments)
