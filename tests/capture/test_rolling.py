@@ -272,10 +272,10 @@ def test_a_constant_loop_that_needs_a_symbol_is_rolled_only_if_that_saves_loadin
     monkeypatch.setattr(limits, "WORTH_ROLLING", [(10, 0)])
     monkeypatch.setattr(limits, "LONG_LOOP", 30)
     monkeypatch.setattr(limits, "LONG_LOOP_NODES", 0)
-    for count, worth, is_rolled in ((15, 20, False), (25, 20, True), (40, 100, True)):
+    for count, worth, is_rolled in ((15, 20, False), (25, 20, True), (40, 100, True), (16, 20, True)):
         monkeypatch.setattr(limits, "WORTH_SYMBOLS", worth)
-        graphs = Captured()
-        same(graphs.compile(program, dynamic=False)(torch.ones(2), count), program(torch.ones(2), count))
+        graphs, x = Captured(), torch.ones(2, requires_grad=count == 16)
+        same(graphs.compile(program, dynamic=False)(x, count), program(x, count))
         assert ("loop" in graphs.operators) == is_rolled
 
 

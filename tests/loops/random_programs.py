@@ -270,7 +270,7 @@ class Program:
         exec(compile(self.source, f"<program {self.seed}>", "exec"), namespace)
         function = namespace["program"]
         fast = firesteel.compile(function, dynamic=self.symbolic, verify="never")
-        short_loops = mock.patch.multiple(limits, FEWEST_ROLLED=2, WORTH_ROLLING=[(2, 0)])  # are rolled too
+        short_loops = mock.patch.multiple(limits, FEWEST_ROLLED=2, WORTH_ROLLING=[(2, 0)], WORTH_SYMBOLS=0)
         lazy_rows = mock.patch.object(tensor_rows, "MOST_UNBOUND", 2)
         with (
             short_loops,

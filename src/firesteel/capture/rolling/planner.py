@@ -39,7 +39,7 @@ class Plan:
 
     line: UserLine | None
     pinned: set[str]  # the static sources from before any attempt
-    is_worth_symbols: bool  # its count changes, or unrolling has come to cost as much as importing sympy
+    is_worth_symbols: bool  # its count changes, it trains, or unrolling has come to cost as much as loading sympy
     is_put_off: bool = False  # it needs symbols, and is unrolled until it is worth them
     peeled: int = 0  # turns that are unrolled ahead of the rolled ones
     peeled_last: int = 0
@@ -98,7 +98,8 @@ class RollingTracer(TorchTracer):
         if progress.is_judged and not (is_for(frame, header) and _takes_separate_items(frame.stack[-1])):
             code, number = frame.listing.code, frame.listing.instructions[header].line
             line = frame.lines()[-1] if frame.is_own else UserLine(code.co_filename, number, code.co_name)
-            self.plans[key] = Plan(line, set(self.retrace.static_sources), is_worth_symbols=bool(changes))
+            trains = any(getattr(op.example, "requires_grad", False) for op in graph.ops[size - graph.size :])
+            self.plans[key] = Plan(line, set(self.retrace.static_sources), is_worth_symbols=bool(changes) or trains)
             self.retrace.restart()
 
     def _review_put_off(self, turns: Turns) -> None:
