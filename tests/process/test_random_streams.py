@@ -76,4 +76,5 @@ def test_checks_of_both_passes_repeat_no_draw_of_another_thread(loader, monkeypa
         torch.autograd.grad(score, x, create_graph=create_graph)
         draw()
     assert len(set(drawn)) == len(drawn) and later_draws().isdisjoint(drawn)
-    assert firesteel.stats()["graphs_verified"] == firesteel.stats()["backward_graphs_verified"] == 1
+    assert firesteel.stats()["graphs_verified"] == 2  # the function, and its derivative
+    assert firesteel.stats()["backward_graphs_verified"] == 1
