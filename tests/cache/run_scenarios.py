@@ -5,10 +5,12 @@ import importlib
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 import firesteel
+from firesteel.cache import codec
 from firesteel.report import logs
 
 STAGES = ("capture", "graph", "loops", "targets", "llvm", "pipeline", "passes", "verify", "compare")
@@ -35,12 +37,15 @@ def are_alike(ours, eager, atol):
 
 def run(name):
     module, before = importlib.import_module(name), firesteel.stats()
-    with logs.captured("cache") as said:
+    encoded, encode = [], codec.encode  # the files are encrypted, so this is what they hold
+    spy = mock.patch.object(codec, "encode", lambda value: encoded.append(encode(value)) or encoded[-1])
+    with logs.captured("cache") as said, spy:
         got = observe(module, lambda program: firesteel.compile(program, **getattr(module, "OPTIONS", {})))
     events, imported = firesteel.stats() - before, [each for each in HEAVY if each in sys.modules]
     pairs = zip(got, observe(module, lambda program: program), strict=True)
     right = all(are_alike(*pair, getattr(module, "TOLERANCE", 1e-6)) for pair in pairs)
-    return {"right": right, "events": events, "log": "\n".join(said), "imported": imported}
+    stored = b"".join(part for text, blobs in encoded for part in (text, *blobs)).hex()
+    return {"right": right, "events": events, "log": "\n".join(said), "imported": imported, "stored": stored}
 
 
 if __name__ == "__main__":

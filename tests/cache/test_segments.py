@@ -244,7 +244,7 @@ def runs(tmp_path_factory):
         assert done.returncode == 0, done.stderr
         return {name.removeprefix("s_"): seen for name, seen in json.loads(done.stdout).items()}
 
-    return {"cold": run(1, 1), "warm": run(1, 2), "edited": run(2, 3), "cache": cache}
+    return {"cold": run(1, 1), "warm": run(1, 2), "edited": run(2, 3)}
 
 
 @pytest.mark.parametrize("name", SOURCES)
@@ -270,8 +270,9 @@ def test_an_edit_is_a_miss_and_the_log_says_which(runs, name):
 
 def test_weights_are_inputs_and_are_never_stored(runs):
     assert "segments" not in runs["edited"]["weights"]["events"]
-    stored = b"".join(file.read_bytes() for file in runs["cache"].rglob("*") if file.is_file())
-    assert struct.pack("f", 0.123456) not in stored
+    for name in ("weights", "frozen"):
+        stored = bytes.fromhex(runs["cold"][name]["stored"])
+        assert b"def run" in stored and struct.pack("f", 0.123456) not in stored
 
 
 def test_a_graph_that_was_frozen_with_other_weights_is_a_miss(runs):
