@@ -8,6 +8,7 @@ from torch import nn
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._higher_order_ops.associative_scan import associative_scan
 from torch.func import functional_call, grad, grad_and_value, hessian, jacfwd, jacrev, jvp, linearize, vjp, vmap
+from torch.utils._pytree import SUPPORTED_NODES, tree_flatten
 
 import firesteel
 from firesteel.support.trees import leaves
@@ -85,6 +86,13 @@ def test_reverse_mode_is_compiled_in_inference_mode():
 
     counts = agree(scenario, fullgraph=True)
     assert counts["kernels"] and not counts["graphs_run_as_captured"]
+
+
+def test_a_new_kind_of_pytree_node_causes_no_recompile(monkeypatch):
+    fast, x = firesteel.compile(lambda pair: sum(tree_flatten(pair)[0]), fullgraph=True, backend="eager"), torch.ones(2)
+    fast((x, x))
+    monkeypatch.setitem(SUPPORTED_NODES, Doubled, SUPPORTED_NODES[tuple])
+    assert torch.equal(fast((x, x)), x * 2) and firesteel.stats()["segments"] == 1
 
 
 def test_zero_tangents_and_bases_meet_infinities_as_in_eager():

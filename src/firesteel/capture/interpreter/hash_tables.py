@@ -164,10 +164,10 @@ class KnownTable(Table):
 
     def get(self, key: Value) -> Value | None:
         if not self.complete:
-            if self._is_open(key) and not self.edits:
-                assert isinstance(key, Known)
+            if (self._is_open(key) or self._is_registry_key(key)) and not self.edits:
+                assert isinstance(key, Concrete)
                 self.read_whole = True
-                return self._look_up(key.obj, key.source)
+                return self._look_up(key.obj, self.env.source_of(key))
             if self._digest() and _is_literal(hashed := self.tracer.key(key)):
                 if hashed in self._pending:
                     return self._pending[hashed]
@@ -256,6 +256,13 @@ class KnownTable(Table):
             return False
         cls = self.env.type_of(key)
         return is_plain(cls) or self.tracer.hashes_by_identity(cls)
+
+    def _is_registry_key(self, key: Value) -> bool:
+        """Whether `key` is a class or a function. A table of those, as of pytree nodes, grows with each import."""
+        if not isinstance(key, Concrete) or not self.env.is_settled(key):
+            return False
+        is_definition = issubclass(type(key.obj), (type, types.FunctionType))
+        return is_definition and self.tracer.hashes_by_identity(self.env.type_of(key))
 
     def _digest(self) -> bool:
         """Index the edits by key, specialising on those keys now that it matters. False if one is no literal."""
