@@ -134,8 +134,12 @@ def with_custom_operators(x, weight):
     return cube(x @ weight, 0.5).sin() + torch.ops.firesteel_tests.cube(x, 2.0)
 
 
+def test_a_leaf_that_the_program_drops_stays_in_the_graph():
+    assert agree(gradients_of(with_a_new_leaf), fullgraph=True)["graphs"] == 1
+
+
 @pytest.mark.parametrize(
-    "program", [lambda x, w: InPlace.apply(x @ w).sin(), with_a_new_leaf, with_a_removed_hook, with_custom_operators]
+    "program", [lambda x, w: InPlace.apply(x @ w).sin(), with_a_removed_hook, with_custom_operators]
 )
 def test_what_needs_real_tensors_is_no_graph_break(program):
     assert agree(gradients_of(program), fullgraph=True)["graphs"] >= 2
