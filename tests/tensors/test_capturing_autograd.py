@@ -124,6 +124,10 @@ def with_a_new_leaf(x, weight):
     return slope * x
 
 
+def test_a_new_leaf_and_its_gradient_are_one_graph():
+    assert agree(gradients_of(with_a_new_leaf), fullgraph=True)["graphs"] == 1
+
+
 def with_a_removed_hook(x, weight):
     hidden = x @ weight
     hidden.register_hook(lambda grad: grad * 3).remove()

@@ -63,13 +63,13 @@ class Progress:
 class RollingTracer(TorchTracer):
     def __init__(self, retrace: RetraceState) -> None:
         super().__init__(retrace)
-        self.plans: dict[Hashable, Plan] = retrace.loop_plans
+        self.plans: dict[tuple[Hashable, ...], Plan] = retrace.loop_plans
         self.headers = {key[:2] for key, plan in self.plans.items() if not (plan.is_refused or plan.is_put_off)}
         self._put_off = set[int]()  # the operations of loops that are put off, by their order in the trace
         self._runs = Counter[Plan]()
         self._rolled: set[Plan] = set()
 
-    def _key(self, frame: Frame, header: int, progress: Progress) -> Hashable:
+    def _key(self, frame: Frame, header: int, progress: Progress) -> tuple[Hashable, ...]:
         return frame.listing, header, frame.callers, progress.phase
 
     # Noticing a loop that is worth rolling

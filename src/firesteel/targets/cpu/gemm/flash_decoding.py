@@ -66,7 +66,7 @@ class Rows(NamedTuple):
     """A block of keys or values. With a `source`, its first `missing` rows are still there."""
 
     block: Matrix
-    count: IntValue
+    length: IntValue
     width: IntValue  # fixed
     source: Matrix | None = None
     missing: IntValue | None = None
@@ -105,10 +105,10 @@ def _dots(b: IRBuilder, queries: Matrix, keys: Rows, out: Matrix, *, rows: int) 
     dtype, mr = out.start.dtype, balanced(rows, MAX_TILE_ROWS)
     lanes = b.machine.lanes(dtype)
     nr = min(4 if (mr + 1) * 4 <= b.machine.registers else 2, lanes)
-    with b.loop(0, keys.count, nr, runs=True) as first:
-        with b.loop(first, b.min(first + nr, keys.count), runs=True) as key:
+    with b.loop(0, keys.length, nr, runs=True) as first:
+        with b.loop(first, b.min(first + nr, keys.length), runs=True) as key:
             keys.visit(b, key)
-        starts = [keys.row(b, b.min(first + each, keys.count - 1)) for each in range(nr)]
+        starts = [keys.row(b, b.min(first + each, keys.length - 1)) for each in range(nr)]
         with _row_tiles(b, rows, mr) as (top, _):
             sums = [[b.variable(b.value(0, dtype, lanes)) for _ in starts] for _ in range(mr)]
             with b.loop(0, keys.width, lanes) as term:
@@ -130,7 +130,7 @@ def _weighted_sums(b: IRBuilder, weights: Matrix, values: Rows, out: Matrix, *, 
     with _row_tiles(b, rows, mr) as (top, is_first), b.loop(0, width, nr) as position:
         left = b.min(position, width - nr)
         sums = [[b.variable(b.value(0, dtype, lanes)) for _ in range(mr)] for _ in range(0, nr, lanes)]
-        with b.loop(0, values.count, runs=True) as key:
+        with b.loop(0, values.length, runs=True) as key:
             with b.when(b.value(is_first) & b.value(position < 1)):
                 values.visit(b, key)
             start = values.row(b, key) + left
@@ -148,7 +148,7 @@ class _Block(NamedTuple):
     item: IntValue
     key_head: IntValue
     number: IntValue
-    count: IntValue  # of its keys
+    length: IntValue  # of its keys
     is_first: Condition  # of this key head's blocks that the thread has
 
 
@@ -204,7 +204,7 @@ class DecodingEmitter(AttentionEmitter):
     def _rows(self, view: KernelView, source: KernelView | None, block: _Block) -> Rows:
         first = block.number * KEY_BLOCK
         of = lambda each: head_of(each, block.item, block.key_head).at(first)
-        rows = Rows(of(view), block.count, fixed(view.sizes[3]))
+        rows = Rows(of(view), block.length, fixed(view.sizes[3]))
         if source is None:
             return rows
         return Rows(*rows[:3], of(source), source.sizes[2] - first)
@@ -213,7 +213,7 @@ class DecodingEmitter(AttentionEmitter):
         masks = [each and self._by_head(each, block).at(0, block.number * KEY_BLOCK) for each in self.masks]
         scale, fill = self.constant(self.node.scale), self.constant(self.node.fill)
         dots = self._part(self.dots, block)
-        return Scores(dots, self.group, block.count, scale, masks[0], masks[1], fill, block.count, 0)
+        return Scores(dots, self.group, block.length, scale, masks[0], masks[1], fill, block.length, 0)
 
     def _score(self, block: _Block) -> None:
         keys, scores = self._rows(self.key, self.sources[0], block), self._scores(block)
@@ -236,7 +236,7 @@ class DecodingEmitter(AttentionEmitter):
         softmax.exponentiate(k, scores, maxima, self._part(self.weights, block))
         if self.node.as_written:  # weights that add up to 1 at most, as eager's do, cannot overflow the totals
             share, zero = 1.0 / k.value(self.keys).to(self.dtype), self.constant(0.0)
-            softmax.scale_and_fill(k, scores.dots, self.group, block.count, share, block.count, zero, False)
+            softmax.scale_and_fill(k, scores.dots, self.group, block.length, share, block.length, zero, False)
         _weighted_sums(k, scores.dots, values, self._part(self.totals, block), rows=self.group)
 
     def _summed(self, shared: Matrix, head: IntValue, column: IntValue) -> SSAValue:
