@@ -31,7 +31,7 @@ PYTHON_TABLES = {
     "distributed queries": (torch_ops._DISTRIBUTED_QUERIES, torch.distributed),
     "distributed wrappers": (torch_ops._DISTRIBUTED_WRAPPERS, torch.nn.parallel.DistributedDataParallel),
     "fixed attributes": (tensor_queries._FIXED | tensor_queries._VIEWS, torch.Tensor),
-    "reshaping": (operator_calls._RESHAPING, torch.Tensor),
+    "reshaping": (operator_calls.RESHAPING, torch.Tensor),
     "sized factories": (op_arguments._SIZED_FACTORIES, torch),
     "sized methods": (op_arguments._SIZED_METHODS, torch.Tensor, torch.nn.functional),
     "foldable": (tensor_queries.FOLDABLE, torch, torch.Tensor, operator),
