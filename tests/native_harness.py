@@ -2,21 +2,26 @@
 
 import contextlib
 import ctypes
+import math
 import mmap
 
 import torch
 
 from firesteel.platform import address_of
+from firesteel.runtime.cpu import occupancy
 
 
 @contextlib.contextmanager
 def thread_count(count):
-    before = torch.get_num_threads()
+    """Teams have this many threads, however few cores are free."""
+    before = torch.get_num_threads(), occupancy.shared.cores, occupancy._due
     torch.set_num_threads(count)
+    occupancy.shared.cores, occupancy._due = count, math.inf
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(before[0])
+        occupancy.shared.cores, occupancy._due = before[1:]
 
 
 def fenced(tensor, at_end=True):

@@ -1,6 +1,5 @@
 """Calls, loops and branches, from ATen graphs down to the executor."""
 
-import contextlib
 import random
 import signal
 from unittest import mock
@@ -10,6 +9,7 @@ import pytest
 import torch
 from loop_evaluator import CheckFailedError, evaluate
 from loop_harness import calls_in, kernels_in, only
+from native_harness import thread_count
 from region_harness import Compiled, aten, checked, cond, loop, shared, while_loop
 
 from firesteel.loops import ir
@@ -29,16 +29,6 @@ def steps_of(compiled, kind):
 
 def is_one_native_call(compiled):
     return len(compiled.artifact.native.runs) == 1 and not steps_of(compiled, ir.Call)
-
-
-@contextlib.contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def rnn(n, xs, h, weight, reverse=False):
@@ -134,10 +124,10 @@ def test_threads_keep_their_rows_only_if_those_are_independent(mixes_rows):
         return n, torch.randn(n, 24, 40), torch.randn(24, 40), torch.randn(40, 96) / 4, torch.randn(96, 40)
 
     compiled = Compiled(lambda n, xs, h, *weights: loop(turn, n, [h], [xs, *weights]), *inputs(5))
-    with threads(3):
+    with thread_count(3):
         compiled.check(*inputs(5))
     for count in (1, 2, 4):
-        with threads(count), time_kernels() as times:
+        with thread_count(count), time_kernels() as times:
             compiled.check(*inputs(9), evaluated=False)
         assert any("in 3 parts" in each.code for each in times) != mixes_rows
 
@@ -197,10 +187,10 @@ def test_a_team_agrees_on_each_predicate():
 
     inputs = torch.randn(64, 96), torch.randn(96, 96) / 20
     compiled = Compiled(iterate, *inputs, torch.tensor(0))
-    with threads(3):
+    with thread_count(3):
         for start in (0, 19, 20):
             compiled.check(*inputs, torch.tensor(start), evaluated=False)
-    assert is_one_native_call(compiled) and "get_num_threads" in compiled.artifact.source
+    assert is_one_native_call(compiled) and "thread_limit" in compiled.artifact.source
 
 
 def test_a_body_with_aten_calls_is_a_loop_on_the_host():
@@ -292,7 +282,7 @@ def test_a_loop_goes_on_after_a_pause_and_is_timed(n, size):
 
     x = torch.arange(size)
     compiled = Compiled(count, 3, x)
-    with mock.patch.object(binding, "_pause") as pause, threads(1):
+    with mock.patch.object(binding, "_pause") as pause, thread_count(1):
         assert torch.equal(compiled.run(n, x)[0], x.flip(0) + n * (n - 1) // 2) and pause.called
     with time_kernels() as times:
         compiled.run(7, x)

@@ -18,7 +18,7 @@ from firesteel.runtime.cpu.timing import time_kernels
 class WithoutThreads(Linux):
     thread_pool_imports = frozenset()
     thread_pool, emit_parallel = Platform.thread_pool, Platform.emit_parallel
-    emit_wait, emit_wake = Platform.emit_wait, Platform.emit_wake
+    emit_yield, emit_wait, emit_wake = Platform.emit_yield, Platform.emit_wait, Platform.emit_wake
 
 
 class WithACountingClock(Linux):

@@ -323,6 +323,10 @@ class IRBuilder(FunctionBuilder):
         """Add, and return the old value."""
         return self.effect(pointer.dtype, 1, f"atomicrmw add {pointer}, {self.value(amount, pointer.dtype)} seq_cst")
 
+    def atomic_max(self, pointer: PointerValue, value: SSAValue) -> SSAValue:
+        """Raise to at least `value`, and return the old value."""
+        return self.effect(pointer.dtype, 1, f"atomicrmw max {pointer}, {value} seq_cst")
+
     def atomic_load(self, pointer: PointerValue) -> SSAValue:
         text = f"load atomic {type_text(pointer.dtype)}, {pointer} seq_cst, align {pointer.dtype.itemsize}"
         return self.effect(pointer.dtype, 1, text)

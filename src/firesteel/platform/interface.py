@@ -77,9 +77,17 @@ class Platform:
         """Give the bytes of data cache at each level that is known."""
         return {}
 
-    def cores(self) -> int:
-        """Count the threads of this process that can run at once."""
+    def processors(self) -> int:
+        """Count the processors that this process may run on."""
         return os.cpu_count() or 1
+
+    def cores(self) -> int:
+        """Count the threads of this process that can run at once, which under a quota are fewer."""
+        return self.processors()
+
+    def cpu_time_of_others(self) -> float:
+        """Give a clock of the seconds that other processes have spent on our processors. It stands still if unknown."""
+        return 0.0
 
     def emit_clock(self, b: IRBuilder) -> SSAValue:
         """Read a monotonic clock, in nanoseconds."""
@@ -99,6 +107,9 @@ class Platform:
         `pool` is the handle from `thread_pool`, or 0 from a caller that has none.
         """
         b.call(function, argument, 0, 1)
+
+    def emit_yield(self, b: IRBuilder) -> None:
+        """Let another thread have this core, if one is waiting for it."""
 
     def emit_wait(self, b: IRBuilder, word: PointerValue, value: SSAValue) -> None:
         """Sleep while the int32 at `word` equals `value`. Returning early is allowed."""

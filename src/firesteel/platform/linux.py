@@ -10,6 +10,7 @@ import os
 import platform
 import stat
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 CLOCK_MONOTONIC = 1
 MADV_HUGEPAGE = 14
 SYS_FUTEX_X86_64, SYS_FUTEX_AARCH64 = 202, 98
+SYS_YIELD_X86_64, SYS_YIELD_AARCH64 = 24, 124
 FUTEX_WAIT_PRIVATE, FUTEX_WAKE_PRIVATE = 128, 129
 OMP_PAUSE_SOFT = 1
 PF_FORKNOEXEC = 0x40  # among the flags of a process: it has forked, and not called exec since
@@ -34,6 +36,7 @@ SIGACTION_BYTES = 256  # more than any `struct sigaction` has
 # The lines of /proc/cpuinfo that name a model, on x86 and on Arm, and those that list its features.
 MODEL_LINES = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
 FEATURE_LINES = ("flags", "Features")
+BUSY_COLUMNS = (1, 3, 6, 7)  # of /proc/stat: user, system and interrupts. What is niced gives way to us
 VERSION_1_QUOTA, VERSION_2_QUOTA = ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",)  # a control group's files
 
 _libc = ctypes.CDLL(None)
@@ -107,8 +110,16 @@ class Linux(Platform):
                     sizes[int(level)] = kibibytes << 10
         return sizes
 
+    def processors(self) -> int:
+        return _processors()
+
     def cores(self) -> int:
-        return max(1, min([_processors(), *_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]))
+        return max(1, min([self.processors(), *_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]))
+
+    def cpu_time_of_others(self) -> float:
+        with suppress(OSError, ValueError, IndexError):
+            return _busy_seconds(Path("/proc/stat"), os.sched_getaffinity(0)) - time.process_time()
+        return 0.0
 
     def emit_clock(self, b: IRBuilder) -> SSAValue:
         timespec = b.stack(torch.int64, 2)
@@ -134,6 +145,10 @@ class Linux(Platform):
         b.call("GOMP_parallel", b.symbol(member), argument, threads, 0, declare=True)
         with b.when(pool.ne(0)):
             b.call_for(torch.int32, "pthread_setspecific", pool - 1, 1, declare=True)
+
+    def emit_yield(self, b: IRBuilder) -> None:
+        number = SYS_YIELD_X86_64 if b.machine.is_x86 else SYS_YIELD_AARCH64
+        b.call("syscall", number, b.at(b.value(0), torch.int32), 0, 0, 0, declare=True)
 
     def emit_wait(self, b: IRBuilder, word: PointerValue, value: SSAValue) -> None:
         _emit_futex(b, word, FUTEX_WAIT_PRIVATE, value.to(torch.int64))
@@ -201,6 +216,13 @@ def _processors() -> int:
     if address := Linux.find_function("omp_get_num_procs"):
         return int(ctypes.CFUNCTYPE(ctypes.c_int)(address)())
     return len(os.sched_getaffinity(0))
+
+
+def _busy_seconds(statistics: Path, processors: set[int]) -> float:
+    with open(statistics, "rb") as file:
+        _, *rows = map(bytes.split, itertools.takewhile(lambda line: line.startswith(b"cpu"), file))
+    ticks = sum(int(row[column]) for row in rows if int(row[0][3:]) in processors for column in BUSY_COLUMNS)
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 @functools.cache

@@ -64,8 +64,9 @@ def call(image, table, *arguments):
     torchs = binding.ALLOCATION | binding.INSPECTION
     needed = (name for name in image.imports if not name.startswith("Py") and name not in torchs)
     fixups += [(start + image.imports[name], append(name.encode() + b"\0")) for name in needed]
-    context = append(struct.pack("6q", *abi.RunContext(start, max_threads=arguments[0], spins=abi.BRIEF_SPINS)))
-    fixups.append((context, 0))
+    occupancy = append(struct.pack("5q", *abi.Occupancy(cores=arguments[0])))
+    context = append(struct.pack("6q", *abi.RunContext(start, arguments[0], occupancy, abi.BRIEF_SPINS)))
+    fixups += [(context, 0), (context + 8 * abi.RunContext._fields.index("occupancy"), 0)]
     head = abi.TableHead(*struct.unpack_from(f"{len(abi.TableHead._fields)}q", table))
     slots = append(struct.pack("q", 1) + bytes(8 * len(arguments)))
     for slot, argument in enumerate(arguments, abi.THREADS_SLOT):

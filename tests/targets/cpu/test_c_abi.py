@@ -58,7 +58,8 @@ class Standalone:
 
     def _run(self, table, slots):
         run = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(self.library.address("firesteel_run"))
-        context = struct.pack("6q", self.library.start, self.threads, self.threads, 100, 0, 0)
+        occupancy = (ctypes.c_int64 * 5)(self.threads)
+        context = struct.pack("6q", self.library.start, self.threads, ctypes.addressof(occupancy), 100, 0, 0)
         head = abi.TableHead(*struct.unpack_from(f"{len(abi.TableHead._fields)}q", table))
         cursor, statuses = (ctypes.c_int64 * (len(abi.RunCursor._fields) + head.registers))(), []
         while not statuses or statuses[-1] == abi.RunStatus.PAUSED:

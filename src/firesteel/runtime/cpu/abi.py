@@ -1,10 +1,14 @@
 """The C ABI of the executor, which runs a table of kernels. It knows nothing of Python or of tensors.
 
+    struct firesteel_occupancy {  // one for all calls in a process
+        int64_t cores;         // that they may use. It can be changed at any time
+        int64_t callers, threads, peak, peak_ends;  // the executor's own, zero at first
+    };
     struct firesteel_context {
         const char *image;     // where the image is mapped
         int64_t max_threads;   // 1 keeps every kernel on the calling thread
-        int64_t cores;         // a team larger than this sleeps at barriers almost at once
-        int64_t spins;         // how often a thread polls a barrier before it sleeps
+        struct firesteel_occupancy *occupancy;  // may be NULL if max_threads is 1
+        int64_t spins;         // how often a waiting thread polls before it sleeps
         int64_t thread_pool;   // the platform's handle, or 0
         int64_t *clock;        // NULL, or a zeroed pair for each step and one more: its nanoseconds, and its runs
     };
@@ -17,7 +21,7 @@
     int64_t firesteel_run(const struct firesteel_context *context, const int64_t *table, const int64_t *slots,
                           struct firesteel_cursor *cursor);
 
-`slots` holds the number 1, the thread count, and then the run's arguments: integers, the bits of doubles, and
+`slots` holds the number 1, the most threads to use, and then the run's arguments: integers, the bits of doubles, and
 addresses. A long run returns FIRESTEEL_PAUSED now and then. Call again with the same cursor to go on, or give up.
 Addresses in `slots` may change between those calls. The table is constant, and the function is reentrant.
 
@@ -43,9 +47,9 @@ PATIENT_SPINS, BRIEF_SPINS = 20_000, 100  # one takes 20 to 40 ns
 
 
 class Instruction(enum.IntEnum):
-    """What a step does in place of a kernel. Each thread runs it on registers of its own, and sets one of them."""
+    """What a step does in place of a kernel. It sets one of the registers."""
 
-    CHECK = -1  # wait for the team, and stop if the error flag is set
+    CHECK = -1  # stop if the error flag is set
     READ = -2  # the same, and then take the byte at the address `a`
     JUMP = -3  # take `a`, and go to the step's target if `a < b`
     MULTIPLY = -4
@@ -61,10 +65,18 @@ class RunStatus(enum.IntEnum):
     PAUSED = 2
 
 
+class Occupancy(NamedTuple):
+    cores: int
+    callers: int = 0  # calls that are running, and are worth a team
+    threads: int = 0  # in their teams
+    peak: int = 0  # the most callers of late
+    peak_ends: int = 0  # when that is forgotten, on the platform's clock
+
+
 class RunContext(NamedTuple):
     image: int
     max_threads: int = 1
-    cores: int = 1
+    occupancy: int = 0
     spins: int = PATIENT_SPINS
     thread_pool: int = 0
     clock: int = 0

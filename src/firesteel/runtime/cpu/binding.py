@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel.platform import THREAD_BYTES, Image, Library, builtin, current_platform, require_room
-from firesteel.runtime.cpu import abi, timing
+from firesteel.runtime.cpu import abi, occupancy, timing
 from firesteel.support.records import record
 from firesteel.support.strides import span
 from firesteel.torch_api import native as torch_native
@@ -97,7 +97,7 @@ class NativeCode:
         context = abi.RunContext(
             image=library.start,
             max_threads=1 if pool is None else UNLIMITED_THREADS,
-            cores=platform.cores(),
+            occupancy=ctypes.addressof(occupancy.shared),
             spins=abi.BRIEF_SPINS if is_passive else abi.PATIENT_SPINS,
             thread_pool=pool or 0,
         )

@@ -7,8 +7,8 @@ from ctypes import addressof, c_int64
 from typing import Any, NoReturn
 
 import torch
-from torch import get_num_threads
 
+from firesteel.runtime.cpu.occupancy import thread_limit
 from firesteel.runtime.cpu.pools import Recycler, give_back, take
 from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.support.interrupts import synchronous
@@ -17,7 +17,7 @@ from firesteel.torch_api.native import begin_span, bump_versions, end_span, prof
 
 __all__ = [
     "KernelError", "Progress", "Recycler", "addressof", "begin_span", "bump_versions", "conform", "end_span",
-    "get_num_threads", "give_back", "profiler", "roll_back", "stop_past_undoing", "take", "view",
+    "give_back", "profiler", "roll_back", "stop_past_undoing", "take", "thread_limit", "view",
 ]  # fmt: skip
 
 Progress = c_int64  # the steps that have run. The executor counts them, so no interrupt can come in between

@@ -1,7 +1,8 @@
 """The calling convention of a kernel, and the builder through which it gets arguments, scratch and its team.
 
-A kernel is `void kernel(int64 *words, int64 thread, int64 threads, int32 *team)`, called on `threads` threads at
-once. `words` holds the fields below, then its pointers and scalars in the order in which it asked for them.
+A kernel is `void kernel(int64 *words, int64 thread, int64 threads, int64 *team)`, called once for each of `threads`
+parts. These may run at once or one after another, so none may wait for another. `words` holds the fields below, then
+its pointers and scalars in the order in which it asked for them.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.options import Options
-from firesteel.targets.cpu.executor.c_entry import FAILED, KERNEL_BARRIER, NEXT_TASK, barrier
+from firesteel.targets.cpu.executor import team
 
 WORK, SHARED, PRIVATE, PRIVATE_STRIDE, FIRST_ARGUMENT = range(5)
 CACHE_LINE = 64
@@ -41,7 +42,7 @@ class KernelBuilder(IRBuilder):
         self._words = self.pointer_parameter(torch.int64)
         self.thread, self.threads = self.parameter(), self.parameter()
         self._scratch_slot = self.thread  # which private scratch is its own
-        self._team = self.pointer_parameter(torch.int32)
+        self._team = self.pointer_parameter(torch.int64)
         # In multiply-adds, of which a core does about 16 in a cycle. The executor sizes the team by it.
         self.work: ix.Index = 0
         self.flops: ix.Index | None = None  # for reports, if it is not twice `work`
@@ -90,10 +91,29 @@ class KernelBuilder(IRBuilder):
         self.shared_bytes += _whole_lines(count * dtype.itemsize)
         return self.at(start, dtype)
 
-    def barrier(self) -> None:
-        """Wait for the team, all of which must get here. The executor itself puts barriers between kernels."""
-        if not self.is_alone:
-            barrier(self, self._team, KERNEL_BARRIER, self.threads)
+    def in_phases(self, *phases: Callable[[], object]) -> None:
+        """Emit bodies of which each begins when all threads have finished the one before.
+
+        A team calls the whole kernel again for each. So nothing outside them may have an effect, and only scratch
+        carries values between them.
+        """
+        if self.is_alone or len(phases) == 1:
+            for phase in phases:
+                phase()
+            return
+        self._tell_leader(team.PHASES, len(phases))
+        for number, phase in enumerate(phases):
+            with self.when(self.threads.eq(1) | self.load(self._team + team.PHASE).eq(number)):
+                phase()
+
+    def counters(self) -> PointerValue:
+        """Give a counter for each thread of a team of several, a cache line apart. They are zero as a phase begins."""
+        self._tell_leader(team.HAS_COUNTED, 1)
+        return team.line_of(self._team, 0) + team.TAKEN
+
+    def _tell_leader(self, field: int, value: int) -> None:
+        with self.when(self.thread.eq(0) & (self.threads > 1)):
+            self.store(self._team + field, self.value(value))
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -121,19 +141,19 @@ class KernelBuilder(IRBuilder):
 
     @contextmanager
     def tasks(self, count: IntValue) -> Iterator[SSAValue]:
-        """Loop over `range(count)` with a dynamic schedule. There can be only one such loop between two barriers."""
+        """Loop over `range(count)` with a dynamic schedule. There can be only one such loop in a phase."""
         task = self.variable(self.thread)
-        counter = (self._team + NEXT_TASK).view(torch.int64)
+        self._tell_leader(team.HAS_COUNTED, 1)
         with self.repeat_while(lambda: task.value < count):
             yield task.value
             task.value += 1
             with self.when(self.threads > 1):
-                task.value = self.atomic_add(counter, 1) + self.threads
+                task.value = self.atomic_add(self._team + team.NEXT_TASK, 1) + self.threads
 
     def fail_if(self, condition: SSAValue) -> None:
         """Set the call's error flag if any lane is true."""
         with self.when(self.any(condition), rarely=True):
-            self.atomic_store(self._team + FAILED, 1)
+            self.atomic_store(self._team + team.FAILED, 1)
 
     def _argument(self, source: int | ir.Scalar) -> SSAValue:
         if source not in self.arguments:

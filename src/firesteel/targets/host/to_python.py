@@ -67,7 +67,7 @@ class _HostPrinter:
                         lines.append(f"{buffer.name} = conform({buffer.name}, {layout})")
                 return lines
             case host.ReadThreadCount():
-                return [f"{host.THREADS} = get_num_threads()"]
+                return [f"{host.THREADS} = thread_limit()"]
             case host.RunKernels(entry, arguments, reports_failure, stacks):
                 run = f"{entry}({writer.arguments(arguments)})"
                 return block(f"if {run}", ["raise KernelError()"]) if reports_failure else [run + comment(stacks)]

@@ -94,7 +94,7 @@ class Assembler:
         self._land(done)
 
     def read(self, address: Word) -> Word:
-        """Give the bool at an address, on which all threads agree."""
+        """Give the bool at an address."""
         return [(InRegister(self._instruction(Instruction.READ, address, [])), 1)]
 
     @contextmanager

@@ -11,25 +11,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import int32, int64
+from torch import int64
 
 from firesteel.llvm.function import Module
 from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.machine import Machine
 from firesteel.llvm.ssa import PointerValue, SSAValue
-from firesteel.platform import current_platform
 from firesteel.platform.interface import Platform
 from firesteel.runtime.cpu import abi
-from firesteel.targets.cpu.executor import launch_table
+from firesteel.targets.cpu.executor import launch_table, team
+from firesteel.targets.cpu.executor.team import Team
 
-# A team of threads shares an array of int32 on the caller's stack: an error flag, a task counter and barriers.
-# Fields that different threads write lie on separate cache lines.
-FAILED, SPINS = 0, 1
-NEXT_TASK = 16  # an int64
-STEP_BARRIER, KERNEL_BARRIER = 32, 64  # two, since a kernel may use only a part of the team
-ARRIVED, GENERATION, SLEEPERS = 0, 16, 17  # within a barrier
-TEAM_WORDS = 96
-ISB_FULL_SYSTEM = 15
+PEAK_NANOSECONDS = 2_000_000  # for which a caller still counts after its call, since its next one is likely to follow
 
 
 class CStruct:
@@ -52,19 +45,22 @@ class CStruct:
         return self.start + len(self._fields)
 
 
-class _TeamJob(NamedTuple):
-    """What each thread of the team is given. The first thread moves the cursor, so the others need a copy of it."""
+class _Call(NamedTuple):
+    """The state of one call of the executor. It outlasts each team that works on the call."""
 
     context: int
     table: int
     slots: int
     team: int
     cursor: int
-    first_step: int
-    registers: int
     progress: int  # for an undo: how far the failed call had come
+    work_left: int  # for each thread, before the next pause
     is_paused: int
     timed_step: int  # whose clock is running
+    limit: int  # the most threads that it may take, or 1 if it is not worth a team
+    is_long: int  # so it is worth a team of any size
+    size: int  # of the team that it has asked for
+    next_size: int
 
 
 def evaluate_row(
@@ -100,88 +96,119 @@ def executor(machine: Machine, platform: Platform) -> Module:
     slots = b.pointer_parameter(int64)
     cursor = CStruct(abi.RunCursor._fields, b.pointer_parameter(int64))
 
-    shared = b.stack(int32, TEAM_WORDS)
-    b.store(shared, b.value(0, int32, TEAM_WORDS))
-    b.store(shared + FAILED, cursor["has_failed"])
     work = b.stack(int64, 1)
     evaluate_row(b, _step_head(table, table["steps"]).start, slots, work)
-    registers = b.stack(int64, table["registers"])
-    _copy(b, cursor.end, registers, table["registers"])
-    b.store(registers + abi.ONE_REGISTER, b.value(1))
-    progress = b.at(b.load(slots + table["progress_slot"]), int64)
+    threads = b.min(b.min(b.load(slots + abi.THREADS_SLOT), context["max_threads"]), team.MAX_THREADS)
+    limit = b.select(b.load(work) >= launch_table.WORK_FOR_A_TEAM, b.max(threads, 1), 1)
+    shared = b.stack(int64, limit * team.LINE + team.HEAD_WORDS)
+    b.store(shared + team.FAILED, cursor["has_failed"])
+    b.store(cursor.end + abi.ONE_REGISTER, b.value(1))
+    first_step, progress = cursor["next_step"], b.at(b.load(slots + table["progress_slot"]), int64)
 
-    job = CStruct(_TeamJob._fields, b.stack(int64, len(_TeamJob._fields)))
+    call = CStruct(_Call._fields, b.stack(int64, len(_Call._fields)))
     pointers = {"context": context.start, "table": table.start, "slots": slots, "team": shared, "cursor": cursor.start}
-    for name, pointer in {**pointers, "registers": registers}.items():
-        job[name] = pointer.address
-    job["first_step"] = cursor["next_step"]
-    job["timed_step"] = table["steps"]
-    job["progress"] = b.value(0)
+    for name, pointer in pointers.items():
+        call[name] = pointer.address
+    call["limit"], call["is_long"] = limit, (b.load(work) >= launch_table.WORK_TO_RESIZE).to(int64)
+    call["timed_step"], call["work_left"] = table["steps"], b.value(launch_table.WORK_BETWEEN_PAUSES)
+    call["progress"] = call["size"] = b.value(0)
     with b.when(table["is_undo"].ne(0), rarely=True):
-        job["progress"] = b.load(progress)
+        call["progress"] = b.load(progress)
 
     steps = b.subroutine("steps", lambda each: _emit_steps(each, platform), "steps")
-    threads = b.min(b.load(slots + abi.THREADS_SLOT), context["max_threads"])
-
-    def in_parallel() -> None:
-        b.store(shared + SPINS, b.select(threads > context["cores"], abi.BRIEF_SPINS, context["spins"]))
-        platform.emit_parallel(b, context["thread_pool"], threads, steps, job.start)
-
-    is_worth_a_team = (threads > 1) & (b.load(work) >= launch_table.WORK_FOR_A_TEAM)
-    b.either(is_worth_a_team, in_parallel, lambda: b.call(steps, job.start, 0, 1))
+    b.either(limit > 1, lambda: _run_in_teams(b, platform, call, steps), lambda: b.call(steps, call.start, 1))
 
     with b.when(table["progress_slot"].ne(0) & table["is_undo"].eq(0)):
-        b.store(progress, b.load(progress) + cursor["next_step"] - job["first_step"])
-    cursor["has_failed"] = b.load(shared + FAILED)
-    _switch_clocks(b, platform, job, table["steps"], b.value(True))
+        b.store(progress, b.load(progress) + cursor["next_step"] - first_step)
+    cursor["has_failed"] = b.load(shared + team.FAILED)
+    _switch_clocks(b, platform, call, table["steps"])
     outcome = b.select(cursor["has_failed"].ne(0), abi.RunStatus.CHECK_FAILED.value, abi.RunStatus.DONE.value)
-    b.finish(abi.ENTRY, b.select(job["is_paused"].ne(0), abi.RunStatus.PAUSED.value, outcome), export=True)
+    b.finish(abi.ENTRY, b.select(call["is_paused"].ne(0), abi.RunStatus.PAUSED.value, outcome), export=True)
     return b.module
 
 
+def _run_in_teams(b: IRBuilder, platform: Platform, call: CStruct, steps: str) -> None:
+    """Start a team of the call's share of the cores, and another whenever that share changes."""
+    context = CStruct(abi.RunContext._fields, call.pointer("context"))
+    callers, threads = (context.pointer("occupancy") + abi.Occupancy._fields.index(f) for f in ("callers", "threads"))
+
+    def emit_member(m: IRBuilder) -> None:
+        call, thread, size = CStruct(_Call._fields, m.pointer_parameter(int64)), m.parameter(), m.parameter()
+        own = Team(m, platform, call.pointer("team"))
+
+        def lead() -> None:
+            m.call(steps, call.start, size)
+            own.dismiss(size - 1)
+
+        m.either(thread.eq(0), lead, lambda: own.help(thread))
+
+    def in_parallel() -> None:
+        Team(b, platform, call.pointer("team")).form(call["size"], context["spins"])
+        member = b.subroutine("member", emit_member, "member")
+        platform.emit_parallel(b, context["thread_pool"], call["size"], member, call.start)
+
+    b.atomic_add(callers, 1)
+    call["next_size"] = _fair_share(b, platform, call)
+    with b.repeat_while(lambda: call["next_size"].ne(call["size"])):
+        b.atomic_add(threads, call["next_size"] - call["size"])
+        call["size"] = call["next_size"]
+        b.either(call["size"] > 1, in_parallel, lambda: b.call(steps, call.start, 1))
+    b.atomic_add(threads, 0 - call["size"])
+    b.atomic_add(callers, -1)
+
+
+def _fair_share(b: IRBuilder, platform: Platform, call: CStruct) -> SSAValue:
+    """Divide the free cores among the callers. The remainder goes to those that find it unused."""
+    context = CStruct(abi.RunContext._fields, call.pointer("context"))
+    field = lambda name: context.pointer("occupancy") + abi.Occupancy._fields.index(name)
+    cores, callers, threads, last_peak = (b.atomic_load(field(f)) for f in ("cores", "callers", "threads", "peak"))
+    peak = b.variable(b.max(callers, last_peak))
+    with b.when(peak.value > 1):
+        now = platform.emit_clock(b)
+        with b.when((callers >= last_peak) | (now > b.atomic_load(field("peak_ends")))):
+            peak.value = callers
+            b.atomic_store(field("peak"), callers)
+            b.atomic_store(field("peak_ends"), now + PEAK_NANOSECONDS)
+    even = b.divide(cores, peak.value)
+    unused = cores - (threads - call["size"]) - (peak.value - callers) * even
+    share = even + ((even * peak.value < cores) & (unused > even)).to(int64)
+    is_worthwhile = call["is_long"].ne(0) | (share >= b.min(call["limit"], cores))
+    return b.select(is_worthwhile, b.max(b.min(share, call["limit"]), 1), 1)
+
+
 def _emit_steps(b: IRBuilder, platform: Platform) -> None:
-    """The loop of each thread. All of them reach every barrier, and stop at the same step."""
-    job = CStruct(_TeamJob._fields, b.pointer_parameter(int64))
-    thread, threads = b.parameter(), b.parameter()
-    context = CStruct(abi.RunContext._fields, job.pointer("context"))
-    table = CStruct(abi.TableHead._fields, job.pointer("table"))
-    slots, shared = job.pointer("slots"), job.pointer("team", int32)
-    words, registers = b.stack(int64, table["max_words"]), b.stack(int64, table["registers"])
-    _copy(b, job.pointer("registers"), registers, table["registers"])
+    """The leader's loop. It ends with the table, at a failed check, for a pause, or for a team of another size."""
+    call, threads = CStruct(_Call._fields, b.pointer_parameter(int64)), b.parameter()
+    context = CStruct(abi.RunContext._fields, call.pointer("context"))
+    table = CStruct(abi.TableHead._fields, call.pointer("table"))
+    cursor = CStruct(abi.RunCursor._fields, call.pointer("cursor"))
+    slots, shared, registers = call.pointer("slots"), call.pointer("team"), cursor.end
+    words = b.stack(int64, table["max_words"])
 
-    next_step = b.variable(job["first_step"])
-    work_left = b.variable(threads * launch_table.WORK_BETWEEN_PAUSES)
-    is_synchronized = b.variable(True)  # the team has done nothing since it started, or since its last barrier
-    was_alone = b.variable(True)
+    next_step, work_left = b.variable(cursor["next_step"]), b.variable(threads * call["work_left"])
+    between_reviews = threads * launch_table.WORK_BETWEEN_REVIEWS
+    next_review = b.variable(work_left.value - between_reviews)
     has_stopped, is_paused = b.variable(False), b.variable(False)
+    goes_on = lambda: (next_step.value < table["steps"]) & ~has_stopped.value
 
-    with b.repeat_while(lambda: (next_step.value < table["steps"]) & ~has_stopped.value):
+    with b.repeat_while(goes_on):
         number = next_step.value
         step = _step_head(table, number)
         evaluate_row(b, table.start + step["row"], slots, words, registers)
         work, operation = b.load(words), step["operation"]
-        wanted = b.max(b.min(work // launch_table.WORK_FOR_A_THREAD, threads), 1)
-        is_kernel = operation >= 0
-        waits = ~is_kernel & (operation >= abi.Instruction.READ.value)
-
-        # Consecutive steps that the first thread runs alone need no barrier between them.
-        with b.when(~is_synchronized.value & (waits | (is_kernel & ~(wanted.eq(1) & was_alone.value)))):
-            barrier(b, shared, STEP_BARRIER, threads)
-        _switch_clocks(b, platform, job, number, thread.eq(0))
+        _switch_clocks(b, platform, call, number)
         next_step.value = number + 1
 
         def run_kernel() -> None:
-            with b.when((step["undoes"] <= job["progress"]) & (thread < wanted)):
-                b.call(b.at(context["image"] + operation, torch.uint8), words, thread, wanted, shared)
-            is_synchronized.value = b.value(False)
-            was_alone.value = wanted.eq(1)
+            kernel, parts = context["image"] + operation, b.min(work // launch_table.WORK_FOR_A_THREAD, threads)
+            alone = lambda: b.call(b.at(kernel, torch.uint8), words, 0, 1, shared)
+            with b.when(step["undoes"] <= call["progress"]):
+                b.either(parts > 1, lambda: Team(b, platform, shared).lead(kernel, words, parts), alone)
 
-        def wait() -> None:
-            has_stopped.value = b.atomic_load(shared + FAILED).ne(0)
+        def check() -> None:
+            has_stopped.value = b.load(shared + team.FAILED).ne(0)
             with b.when(operation.eq(abi.Instruction.READ.value)):
                 b.store(registers + step["register"], b.load(b.at(b.load(words + 1), torch.uint8)))
-            barrier(b, shared, STEP_BARRIER, threads)  # a later step may write either, so all must have read them
-            is_synchronized.value = b.value(True)
 
         def compute() -> None:
             left, right = b.load(words + 1), b.load(words + 2)
@@ -189,16 +216,18 @@ def _emit_steps(b: IRBuilder, platform: Platform) -> None:
             is_taken = operation.eq(abi.Instruction.JUMP.value) & (left < right)
             next_step.value = b.select(is_taken, step["target"], number + 1)
 
-        b.first_that_holds([(is_kernel, run_kernel), (waits, wait), (True, compute)])
+        is_check = operation >= abi.Instruction.READ.value
+        b.first_that_holds([(operation >= 0, run_kernel), (is_check, check), (True, compute)])
         work_left.value -= work + launch_table.WORK_OF_A_STEP
-        with b.when(work_left.value < 0, rarely=True), b.when((next_step.value < table["steps"]) & ~has_stopped.value):
+        with b.when(work_left.value < 0, rarely=True), b.when(goes_on()):
             is_paused.value = has_stopped.value = _step_head(table, next_step.value)["may_pause"].ne(0)
+        with b.when(work_left.value < next_review.value, rarely=True), b.when(goes_on() & (call["limit"] > 1)):
+            next_review.value = work_left.value - between_reviews
+            call["next_size"] = _fair_share(b, platform, call)
+            has_stopped.value = call["next_size"].ne(call["size"])
 
-    with b.when(thread.eq(0)):
-        cursor = CStruct(abi.RunCursor._fields, job.pointer("cursor"))
-        cursor["next_step"] = next_step.value
-        _copy(b, registers, cursor.end, table["registers"])
-        job["is_paused"] = is_paused.value
+    cursor["next_step"], call["is_paused"] = next_step.value, is_paused.value
+    call["work_left"] = b.divide(b.max(work_left.value, 0), threads)
 
 
 def _compute(b: IRBuilder, instruction: SSAValue, left: SSAValue, right: SSAValue) -> SSAValue:
@@ -214,51 +243,11 @@ def _compute(b: IRBuilder, instruction: SSAValue, left: SSAValue, right: SSAValu
     return chosen.value
 
 
-def _switch_clocks(b: IRBuilder, platform: Platform, job: CStruct, step: SSAValue, is_due: SSAValue) -> None:
+def _switch_clocks(b: IRBuilder, platform: Platform, call: CStruct, step: SSAValue) -> None:
     """Stop the clock of the last step and start this one's, if the caller has asked for times."""
-    context = CStruct(abi.RunContext._fields, job.pointer("context"))
-    with b.when(context["clock"].ne(0) & is_due, rarely=True):
+    context = CStruct(abi.RunContext._fields, call.pointer("context"))
+    with b.when(context["clock"].ne(0), rarely=True):
         now = platform.emit_clock(b)
-        for word, change in ((2 * job["timed_step"], now), (2 * step, 0 - now), (2 * step + 1, b.value(1))):
+        for word, change in ((2 * call["timed_step"], now), (2 * step, 0 - now), (2 * step + 1, b.value(1))):
             b.store(context.pointer("clock") + word, b.load(context.pointer("clock") + word) + change)
-        job["timed_step"] = step
-
-
-def barrier(b: IRBuilder, team: PointerValue, which: int, threads: SSAValue) -> None:
-    """Wait for `threads` threads. Passing the barrier also rewinds the task counter."""
-    with b.when(threads > 1):
-        b.call(b.subroutine("barrier", _emit_barrier, "barrier"), team, team + which, threads)
-
-
-def _emit_barrier(b: IRBuilder) -> None:
-    """A centralized barrier with a generation count, whose waiters spin and then sleep."""
-    team, state = b.pointer_parameter(int32), b.pointer_parameter(int32)
-    threads = b.parameter()
-    generation = b.atomic_load(state + GENERATION)
-
-    def release() -> None:
-        b.store(state + ARRIVED, b.value(0))
-        b.store((team + NEXT_TASK).view(int64), b.value(0))
-        b.atomic_add(state + GENERATION, 1)
-        with b.when(b.atomic_load(state + SLEEPERS).ne(0), rarely=True):
-            current_platform().emit_wake(b, state + GENERATION, threads)
-
-    def wait() -> None:
-        spins = b.variable(b.load(team + SPINS))
-        with b.repeat_while(lambda: b.atomic_load(state + GENERATION).eq(generation)):
-            spins.value -= 1
-            b.either(spins.value > 0, spin, sleep)
-
-    def spin() -> None:
-        if b.machine.is_x86:
-            b.call("llvm.x86.sse2.pause", declare=True)
-        else:
-            b.call("llvm.aarch64.isb", b.value(ISB_FULL_SYSTEM, int32), declare=True)
-
-    def sleep() -> None:
-        # A thread that spins for long may hold the core that the awaited one needs.
-        b.atomic_add(state + SLEEPERS, 1)
-        current_platform().emit_wait(b, state + GENERATION, generation)
-        b.atomic_add(state + SLEEPERS, -1)
-
-    b.either((b.atomic_add(state + ARRIVED, 1) + 1).eq(threads.to(int32)), release, wait)
+        call["timed_step"] = step

@@ -20,6 +20,8 @@ WORK_OF_A_STEP = 1024  # in the executor itself
 WORK_FOR_A_THREAD = 48 * 1024  # about 1 microsecond
 WORK_FOR_A_TEAM = 256 * 1024  # about 5 microseconds
 WORK_TO_RELEASE_THE_GIL = 2**21  # about 40 microseconds
+WORK_BETWEEN_REVIEWS = 2**23  # of the team's size, for each thread: about 0.2 ms
+WORK_TO_RESIZE = 2**26  # about 1 ms. OpenMP ends the threads that a smaller team leaves out, and must start them again
 WORK_OF_A_STRIP = 2**27  # the iterations that a kernel with a loop inside runs at a time: about 3 ms
 WORK_BETWEEN_PAUSES = 2**30  # for each thread: about 20 ms
 

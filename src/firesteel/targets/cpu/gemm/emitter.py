@@ -142,7 +142,6 @@ class GemmEmitter:
 # Sharing the work among the threads: an even static split, with work stealing on top of it
 
 WORTH_STEALING = 1 << 20  # multiply-adds for each thread
-MAX_STEALING_THREADS = 256
 VICTIMS = 3  # the neighbours that a thread steals from
 COUNTER_STRIDE = CACHE_LINE // 8  # int64 words
 
@@ -167,7 +166,7 @@ def chunks(
 
     All ranges are laid end to end and split evenly, so any number of threads is in balance. Cores differ in speed
     though, as when one shares its hardware with a neighbour. So given `steal`, the shortest chunk that is worth
-    stealing, a thread that is done takes from the far end of another's share. Every thread must then come here.
+    stealing, a thread that is done takes from the far end of another's share. A phase can have one such loop.
     """
     grains = ceil_div(length, grain)
     total = jobs * grains
@@ -177,12 +176,9 @@ def chunks(
     if k.is_alone or ix.at_most(k.work, 2 * WORTH_STEALING - 1):
         steal = None
     if steal is not None:
-        steals = (k.threads > 1) & (k.threads <= MAX_STEALING_THREADS) & (k.threads * WORTH_STEALING <= k.index(k.work))
-        counters = k.shared(torch.int64, MAX_STEALING_THREADS * COUNTER_STRIDE)
-        claimed = k.stack(torch.int64, 2)
+        steals = (k.threads > 1) & (k.threads * WORTH_STEALING <= k.index(k.work))
+        counters, claimed = k.counters(), k.stack(torch.int64, 2)
         with k.when(steals):
-            k.store(counters + k.thread * COUNTER_STRIDE, k.value(0))
-            k.barrier()
             stop.value = first
 
     def has_work() -> SSAValue:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -181,14 +181,18 @@ class DecodingEmitter(AttentionEmitter):
     def emit(self) -> None:
         k = self.k
         start, stop = k.share(self.batch * self.key.sizes[1] * self.blocks)
-        for phase in (self._score, self._weigh):
+
+        def each_block(visit: Callable[[_Block], None]) -> None:
             with k.loop(start, stop) as position:
                 item, key_head, number = unravel(position, [self.batch, self.key.sizes[1], self.blocks])
                 count = k.min(self.keys - number * KEY_BLOCK, KEY_BLOCK)
-                phase(_Block(item, key_head, number, count, start.eq(position) | (number < 1)))
-            k.barrier()
-        with k.loop(*k.share(self.batch * self.heads)) as head:
-            self._finish(head)
+                visit(_Block(item, key_head, number, count, start.eq(position) | (number < 1)))
+
+        def each_head() -> None:
+            with k.loop(*k.share(self.batch * self.heads)) as head:
+                self._finish(head)
+
+        k.in_phases(lambda: each_block(self._score), lambda: each_block(self._weigh), each_head)
 
     def _first_head(self, block: _Block) -> IntValue:
         return block.item * self.heads + block.key_head * self.group

@@ -235,6 +235,15 @@ class WinogradEmitter(WinogradBlocking):
         self.grid = [images, ceil_div(self.height, self.scheme.side), ceil_div(self.width, self.scheme.side)]
 
     def emit(self) -> None:
+        g, k = self.g, self.k
+        if g.packed or not self.is_whole:
+            return self._convolve(g.right if g.packed else None)
+        counts = [static(g.batch), ceil_div(static(g.columns), self.nc), ceil_div(self.channels, self.kc)]
+        whole = k.shared(g.dtype, math.prod(counts) * self.block)
+        k.in_phases(lambda: self._transform_all_filters(counts, whole), lambda: self._convolve(whole))
+
+    def _convolve(self, whole: PointerValue | None) -> None:
+        """`whole` has the filters, if they have all been transformed."""
         g, k, kc, nc, points, registers = self.g, self.k, self.kc, self.nc, self.scheme.points, self.registers
         channel_blocks, filter_blocks = ceil_div(self.channels, kc), ceil_div(g.columns, nc)
         patches = self.grid[0] * self.grid[1] * self.grid[2]
@@ -243,7 +252,6 @@ class WinogradEmitter(WinogradBlocking):
         inputs = g.scratch(channel_blocks * points, held_rows * kc + PLANE_PADDING)
         sums = g.scratch(points, held_rows * nc + PLANE_PADDING)
 
-        whole = g.right if g.packed else self._transform_all_filters() if self.is_whole else None
         prefetcher = Prefetcher.idle(k)
         job_in_inputs = k.variable(-1)
         with chunks(k, g.batch * partitions, g.columns, nc, nc, steal=nc) as (job, column, columns, _):
@@ -279,15 +287,11 @@ class WinogradEmitter(WinogradBlocking):
         strides = [self.k.index(axis.right) for axis in (g.axes.sums[0], g.axes.column)]
         return Matrix(g.right + g.offset(item, g.axes.batch, "right"), *strides)
 
-    def _transform_all_filters(self) -> PointerValue:
-        g, k = self.g, self.k
-        counts = [static(g.batch), ceil_div(static(g.columns), self.nc), ceil_div(self.channels, self.kc)]
-        whole = k.shared(g.dtype, math.prod(counts) * self.block)
+    def _transform_all_filters(self, counts: list[int], whole: PointerValue) -> None:
+        k = self.k
         with k.loop(*k.share(math.prod(counts))) as each:
             item, filter_block, level = unravel(each, counts)
             self._transform_filters(item, filter_block * self.nc, level * self.kc, whole + each * self.block)
-        k.barrier()
-        return whole
 
     def _transform_filters(self, item: IntValue, column: IntValue, first: IntValue, target: PointerValue) -> None:
         g, k, layout, nr = self.g, self.k, self.registers.layout, self.registers.nr

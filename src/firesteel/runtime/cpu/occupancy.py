@@ -1,0 +1,54 @@
+"""Tracks how many cores are free for this process. The executor divides them among the calls that are running.
+
+Time is looked at in calls: a thread of ours to watch the clock would be in the way of forks.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from time import monotonic
+
+from torch import get_num_threads
+
+from firesteel.platform import current_platform
+from firesteel.runtime.cpu import abi
+
+SURVEY_SECONDS = 0.1  # the system counts in hundredths
+
+
+class _Shared(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_int64) for name in abi.Occupancy._fields]
+
+
+shared = _Shared(cores=1)
+_due = 0.0
+_last: tuple[float, float] | None = None  # when the last survey was made, and other processes' CPU time by then
+
+
+def thread_limit() -> int:
+    """Give the most threads that a call may use, and keep the count of free cores fresh."""
+    threads = get_num_threads()
+    if threads > 1 and monotonic() >= _due:
+        survey()
+    return threads
+
+
+def survey() -> None:
+    """Take it that other processes will go on using as many cores as they have since the last survey."""
+    global _due, _last
+    platform, now, last = current_platform(), monotonic(), _last
+    _due = now + SURVEY_SECONDS
+    used = platform.cpu_time_of_others()
+    _last = now, used
+    taken = round((used - last[1]) / max(now - last[0], SURVEY_SECONDS)) if last else 0
+    shared.cores = max(min(platform.cores(), platform.processors() - taken), 1)
+
+
+def _forget() -> None:
+    """A forked child has none of its parent's calls, and a CPU clock of its own."""
+    global _due, _last
+    shared.callers = shared.threads = 0
+    _due, _last = 0.0, None
+
+
+current_platform().register_at_fork(after_in_child=_forget)
