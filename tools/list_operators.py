@@ -17,6 +17,7 @@ FAMILIES = {
     "Pooling": "pooling",
     "Resampling": "resampling",
     "Losses": "losses",
+    "Random numbers": "draws",
 }
 OTHERS = "Matmul, convolution and attention"
 
@@ -33,7 +34,7 @@ Any other operator is called in ATen between kernels. It stays in the graph, giv
 
 | Runs in ATen | Examples |
 |---|---|
-| Random operators, so that the stream is eager's | `rand`, `bernoulli`, the mask of `dropout` |
+| [Other random draws](numerics.md#random-numbers) | `randperm`, `poisson`, `randn` in `float64` |
 | Results whose size depends on data | `nonzero`, `unique`, `masked_select` |
 | Sorting, factorizations, transforms and special functions | `sort`, `topk`, `linalg.svd`, `fft`, `digamma` |
 | Operators whose kernels in ATen were as fast as ours, or faster | `embedding_bag`, the gradient of `grid_sample` |

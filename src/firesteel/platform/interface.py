@@ -37,6 +37,7 @@ class Platform:
     refusal: str | None = f"firesteel makes native code for Linux only, and this system is {sys.platform}"
     no_follow_flag = 0  # for `os.open`, to refuse a symbolic link
     thread_pool_imports: frozenset[str] = frozenset()  # the functions that `emit_parallel` calls, which may be missing
+    mutex_functions: tuple[str, str]  # those that lock and unlock a `std::mutex`
 
     # Machine code
 

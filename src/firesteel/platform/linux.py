@@ -47,6 +47,7 @@ class Linux(Platform):
     refusal = None
     no_follow_flag = os.O_NOFOLLOW
     thread_pool_imports = frozenset({"GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"})
+    mutex_functions = "pthread_mutex_lock", "pthread_mutex_unlock"
 
     # Machine code
 

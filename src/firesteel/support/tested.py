@@ -19,6 +19,7 @@ class Shortcut(enum.Enum):
     RECYCLING = "each result is allocated anew"
     LIGHT_FAKES = "torch's own fake mode is set up in full, which imports sympy"
     PARALLEL_LLVM = "machine code is made on one thread"
+    SAMPLERS = "ATen draws all random numbers"
 
 
 _PYTHONS = ("3.11", "3.12", "3.13", "3.14")
@@ -31,6 +32,7 @@ TESTED: dict[Shortcut, dict[str, tuple[str, ...]]] = {
     Shortcut.RECYCLING: {"python": _PYTHONS, "torch": ("2.11", "2.13", "2.14")},
     Shortcut.LIGHT_FAKES: {"torch": _TORCHES},
     Shortcut.PARALLEL_LLVM: {"llvmlite": ("0.50",)},
+    Shortcut.SAMPLERS: {"torch": ("2.13",)},
 }
 
 

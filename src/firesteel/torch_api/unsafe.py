@@ -1,4 +1,4 @@
-"""Every raw read of memory: CPython's objects, the entries of an `lru_cache`, and torch's `TensorImpl`.
+"""Every raw read of memory: CPython's objects, the entries of an `lru_cache`, and torch's tensors and generators.
 
 A layout is used only on a release that support/tested.py lists, and only after a probe has found it in an object
 whose contents are known. Otherwise the function for it returns None, 0 or False, and its caller takes the plain way.
@@ -367,3 +367,28 @@ def _changed(start: int, size: int, action: Callable[[], object]) -> list[int]:
     before = {offset: word_at(start + offset) for offset in range(0, size, WORD)}
     action()
     return [offset for offset, word in before.items() if word_at(start + offset) != word]
+
+
+# torch's `CPUGeneratorImpl`
+
+GENERATOR_MUTEX = 2 * WORD  # after the pointer to its virtual functions, and its counts of references
+TWISTER_LEFT, TWISTER_NEXT, TWISTER_STATE = 8, 16, 20  # in its engine, which starts with the seed
+_MUTEX_SIZES = 40, 48  # on x86-64 and on AArch64
+_AFTER_MUTEX = 3 * WORD  # the device, the dispatch keys and the Python object
+
+
+@functools.cache
+def twister_offset() -> int:
+    """Return the offset of a generator's Mersenne twister, or 0. Only the holder of its mutex may touch that."""
+    if not is_tested(Shortcut.SAMPLERS):
+        return 0
+    seed = 0x0123456789ABCDEF
+    probe = torch.Generator().manual_seed(seed)
+    start = address_of(probe)
+    for size in _MUTEX_SIZES:
+        offset = GENERATOR_MUTEX + size + _AFTER_MUTEX
+        unlocked_then_the_cpu = bytes(size) + struct.pack("bb", 0, -1)
+        if ctypes.string_at(start + GENERATOR_MUTEX, size + 2) == unlocked_then_the_cpu:
+            fields = struct.unpack("Qi?II", ctypes.string_at(start + offset, TWISTER_STATE + 4))
+            return offset if fields == (seed, 1, True, 0, seed % 2**32) else 0
+    return 0

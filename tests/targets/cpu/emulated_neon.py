@@ -45,7 +45,13 @@ def load(self, natively=binding.NativeCode.load):
     if linker.STUBS[linker.EM_AARCH64] not in self.image.code:
         return natively(self)
     runs = {name: functools.partial(call, self.image, run.table) for name, run in self.runs.items()}
-    return {**runs, "allocator": lambda dtype: functools.partial(torch.empty_strided, dtype=dtype, device="cpu")}
+    allocator = lambda dtype: functools.partial(torch.empty_strided, dtype=dtype, device="cpu")
+    return {**runs, "allocator": allocator, "samplers": NoSamplers()}
+
+
+class NoSamplers:
+    def __getattr__(self, name):
+        return None  # so ATen draws
 
 
 def call(image, table, *arguments):

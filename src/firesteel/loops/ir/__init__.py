@@ -26,6 +26,14 @@ HALVES = (torch.float16, torch.bfloat16)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 DTYPES = frozenset({torch.bool, *INTEGERS, *HALVES, torch.float32, torch.float64})
 ARENA_ALIGNMENT = 64
+_PURE_MODULES = (
+    "_operator",
+    "math",
+    "builtins",
+    "torch",
+    "firesteel.runtime.ops.sampling",
+    "firesteel.runtime.ops.pairs",
+)
 
 # The operations of `Apply`. Operands have the result's dtype, unless a comment says otherwise. Integers wrap.
 # Nothing computes in float16 or bfloat16: such values are only loaded, stored and cast. A target fuses no
@@ -404,7 +412,7 @@ class Call:
         """Whether it only computes its results (which it may draw at random): it writes and prints nothing."""
         schema = getattr(self.target, "_schema", None)
         if schema is None:
-            return getattr(self.target, "__module__", None) in ("_operator", "math", "builtins", "torch")
+            return getattr(self.target, "__module__", None) in _PURE_MODULES
         return schema.name.startswith("aten::") and not schema.is_mutable and "print" not in schema.name
 
 

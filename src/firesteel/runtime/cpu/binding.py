@@ -20,6 +20,7 @@ import torch
 
 from firesteel.platform import THREAD_BYTES, Image, Library, builtin, current_platform, require_room
 from firesteel.runtime.cpu import abi, occupancy, timing
+from firesteel.runtime.cpu.samplers import Samplers
 from firesteel.support.records import record
 from firesteel.support.strides import span
 from firesteel.torch_api import native as torch_native
@@ -102,7 +103,7 @@ class NativeCode:
             thread_pool=pool or 0,
         )
         runs = {name: self._bind(name, library, head, context) for name in self.runs}
-        return {**runs, "allocator": functools.partial(_allocator, library)}
+        return {**runs, "allocator": functools.partial(_allocator, library), "samplers": Samplers(library)}
 
     def _bind(self, name: str, library: Library, head: BindingHead, context: abi.RunContext) -> Callable[..., bool]:
         run, profile = self.runs[name], timing.RunProfile(self.profile_info, name)

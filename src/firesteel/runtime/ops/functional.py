@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from firesteel.runtime.cpu.samplers import Sampler
+from firesteel.runtime.ops.sampling import draw
 from firesteel.runtime.transactions.random_streams import generator_in_use
 from firesteel.support.fx_nodes import operand
 from firesteel.torch_api.operators import Operator, results, written_parameters
@@ -53,21 +56,21 @@ def random_state(device: torch.device) -> Tensor:
 # A checkpoint saves the state of the CPU's generator in the place of a dropout mask.
 
 
-def draw_mask(sizes: list[int], probability: float) -> torch.Tensor:
+def draw_mask(sizes: list[int], probability: float, sampler: Sampler | None = None) -> torch.Tensor:
     """Draw a mask, and return the state that it was drawn from. That carries the mask to its first reader."""
     generator = generator_in_use(torch.default_generator)
     state = generator.get_state()
-    vars(state)["mask"] = _draw(generator, sizes, probability)
+    vars(state)["mask"] = _draw(generator, sizes, probability, sampler)
     return state
 
 
-def mask_from(state: torch.Tensor, sizes: list[int], probability: float) -> torch.Tensor:
+def mask_from(state: torch.Tensor, sizes: list[int], probability: float, sampler: Sampler | None = None) -> Tensor:
     mask: torch.Tensor | None = vars(state).pop("mask", None)
-    return _draw(torch.Generator().set_state(state), sizes, probability) if mask is None else mask
+    return _draw(torch.Generator().set_state(state), sizes, probability, sampler) if mask is None else mask
 
 
-def _draw(generator: torch.Generator, sizes: list[int], probability: float) -> torch.Tensor:
-    return torch.empty(sizes, dtype=torch.bool, device="cpu").bernoulli_(probability, generator=generator)
+def _draw(generator: torch.Generator, sizes: list[int], probability: float, sampler: Sampler | None) -> Tensor:
+    return draw("bernoulli", torch.bool, [math.prod(sizes)], [1], probability, 0, generator, sampler).view(sizes)
 
 
 # Writes to a part of an input. Its other elements may be another thread's, or read-only, and are left alone.

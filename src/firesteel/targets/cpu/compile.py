@@ -37,6 +37,7 @@ from firesteel.targets.cpu.gemm.loop_packing import pack_ahead_of_loops
 from firesteel.targets.cpu.gemm.prepack import pack_constants
 from firesteel.targets.cpu.kernel_set import EmittedKernel, KernelSet, is_kernel, pointers_of, strips_of
 from firesteel.targets.cpu.row_parts import schedule_loops
+from firesteel.targets.cpu.sampling.samplers import attach_samplers
 from firesteel.targets.host import HostStatement, NativeStep, build_host_program
 from firesteel.targets.host.to_python import comment, to_python
 from firesteel.torch_api.native import DTYPE_CODES
@@ -57,6 +58,7 @@ def compile_program(program: ir.Program, options: Options, target: machine.Machi
     program = pack_ahead_of_loops(program, target) if has_regions else program
     kernels = KernelSet(target, options)
     with timed("codegen"):
+        program = attach_samplers(program, kernels.module)
         launches = CpuLaunches(program, kernels)
         artifact = to_python(build_host_program(program, launches), program.constants, has_native_allocator=True)
     log("output_code", lambda: artifact.source + "".join(_listing(*each) for each in launches.tables.items()))

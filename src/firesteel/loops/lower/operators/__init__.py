@@ -5,6 +5,7 @@ from firesteel.loops.lower.operators import (  # noqa: F401
     arithmetic,
     construction,
     convolution,
+    draws,
     gather_scatter,
     losses,
     matmul,
