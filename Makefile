@@ -15,10 +15,11 @@ ON_A_GPU := @$(BIN)/python -c 'import torch, sys; sys.exit(not torch.cuda.is_ava
 CONTESTANTS ?= eager,firesteel,firesteel-frozen,torch,torch-frozen,onnxruntime,openvino
 RESULTS ?= build/race.json
 ROWS ?= minilm bert vit resnet50 generate quality
+CHECKS ?= threads stalls variants encoder latency
 LOWBIT ?= build/lowbit
 
 .PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix bench
-.PHONY: bench-breadth bench-lowbit test-operators test-derivatives fuzz soak
+.PHONY: bench-breadth bench-serving bench-lowbit test-operators test-derivatives fuzz soak
 .PHONY: test-cpython test-neon test-triton test-torchao test-gpu bench-gpu bench-torchao
 
 help:  ## list the targets
@@ -116,6 +117,9 @@ bench: $(VENV)/.bench  ## race the peers and score the results; ONLY=bert,vit pi
 
 bench-breadth: setup  ## time everyday jobs against eager; ONLY=jacobians picks some, ARGS="--compiler torch" the peer
 	$(BIN)/python benchmarks/breadth.py $(if $(ONLY),--only $(ONLY)) $(ARGS)
+
+bench-serving: $(VENV)/.bench  ## concurrent callers, stalls, variants and latency; CHECKS="threads stalls" picks some
+	status=0; for check in $(CHECKS); do $(BIN)/python benchmarks/serving.py $$check || status=1; done; exit $$status
 
 # These get a folder of their own, since transformers imports scipy and scikit-learn wherever it finds them.
 $(VENV)/.lowbit: | $(VENV)/.bench

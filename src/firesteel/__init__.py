@@ -13,6 +13,7 @@ from firesteel.marks import disable, graph_break, mark_dynamic
 from firesteel.report.counters import compile_times, stats
 from firesteel.report.logs import set_logs
 from firesteel.runtime.dispatch import set_stance
+from firesteel.runtime.worker import wait
 
 __all__ = [
     "CompilerError",
@@ -31,4 +32,5 @@ __all__ = [
     "set_logs",
     "set_stance",
     "stats",
+    "wait",
 ]

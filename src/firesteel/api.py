@@ -22,7 +22,7 @@ from firesteel.errors import OptionError, environment_flag, warn
 from firesteel.options import Options, is_named_by
 from firesteel.report import counters, events, listings, logs
 from firesteel.report.journal import Journal
-from firesteel.runtime import dispatch
+from firesteel.runtime import dispatch, worker
 from firesteel.runtime.cpu import pools
 from firesteel.runtime.proxy import Compiled, CompiledFunction, compiled_module, parts_of
 from firesteel.support import private_files
@@ -70,6 +70,7 @@ def compile(  # type: ignore[misc]
     exclude: str | Collection[str] = (),
     passes: Sequence[Callable[[torch.fx.GraphModule], torch.fx.GraphModule]] = (),
     verify: str = "first",
+    background: bool = False,
     name: str | None = None,
     isolate_recompiles: bool = False,
     **more: Any,
@@ -90,13 +91,15 @@ def compile(  # type: ignore[misc]
         exclude: The layers that `quantize` leaves alone, as `named_modules()` names them. `*` stands for any text.
         passes: Your own rewrites of the ATen graph, each from GraphModule to GraphModule.
         verify: Compare with eager PyTorch on the "first" call, "always", after all "passes", or "never".
+        background: Run a call that has no code eagerly, and compile for it on another thread. See `wait`.
         name: What logs, reports and profiles call it.
         isolate_recompiles: Accepted from torch.compile. Each function or module has its own limit in any case.
         more: `rtol`, `atol`, `debug_dir` and `save_tensors`, which concern verification.
     """
     capturing = {"fullgraph": fullgraph, "dynamic": dynamic, "recompile_limit": recompile_limit, "backend": backend}
     compiling = {"mode": mode, "freeze": freeze, "dtype": dtype, "passes": passes, "verify": verify}
-    checked = _options_from({**capturing, **compiling, "quantize": quantize, "exclude": exclude, **more}, options)
+    compiling |= {"quantize": quantize, "exclude": exclude, "background": background}
+    checked = _options_from({**capturing, **compiling, **more}, options)
     logs.check_environment()
     folder.size_cap()  # a wrong setting is refused now, not in the middle of a call
     turned_off = disable or environment_flag("FIRESTEEL_DISABLE") or not _is_supported()
@@ -111,6 +114,7 @@ def compile(  # type: ignore[misc]
 
 def reset() -> None:
     """Forget all that was compiled in this process, and the counters. Compiled functions stay usable."""
+    worker.cancel()
     dispatch.reset_all()
     pools.release()
     counters.clear()
@@ -310,7 +314,7 @@ def explain(model: Callable[..., Any], **settings: Any) -> Callable[..., Explana
         settings = {each: getattr(earlier, each) for each in OPTION_NAMES} | settings
     options = _options_from(settings, settings.pop("options", None))
     limit = max(options.recompile_limit, GENEROUS_LIMIT)
-    options = dataclasses.replace(options, fullgraph=False, recompile_limit=limit)
+    options = dataclasses.replace(options, fullgraph=False, recompile_limit=limit, background=False)
     name = str(name or name_of(model))
     _check_excluded(model, options)
     compiler = _compiler_for(model, options, name)

@@ -43,7 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         match options.command:
             case "run":
-                return run(options.program, program, is_module=options.is_module, report=options.report)
+                settings = {name: getattr(options, name) for name in ("is_module", "report", "background")}
+                return run(options.program, program, **settings)
             case "replay":
                 return replay(options.reproducer)
             case "doctor":
@@ -64,8 +65,9 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", usage=usage)
 
-    usage = "firesteel run [-h] [--report FILE] (script.py | -m module) [ARGUMENTS ...]"
+    usage = "firesteel run [-h] [--background] [--report FILE] (script.py | -m module) [ARGUMENTS ...]"
     run = command("run", "run an unchanged script, with torch.compile served by firesteel", usage)
+    run.add_argument("--background", action="store_true", help="compile on the side, while new calls run eagerly")
     run.add_argument("--report", metavar="FILE", help="write an HTML report there when the script ends")
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     run.add_argument("program", help="the script or module; all that follows is its own arguments")
@@ -88,12 +90,12 @@ def _split_at_program(arguments: list[str]) -> tuple[list[str], list[str]]:
 # `firesteel run`: runs a program as `python` would, with firesteel serving `torch.compile`
 
 
-def run(program: str, arguments: list[str], *, is_module: bool, report: str | None) -> int:
+def run(program: str, arguments: list[str], *, is_module: bool, report: str | None, background: bool) -> int:
     """Run the program, and return its exit code. Its SystemExit passes through, and so does Ctrl-C."""
     if not is_module and not os.path.exists(program):
         raise OptionError(f"cannot open {program!r}: there is no such file")
     sys.argv = [program, *arguments]
-    drop_in.install()
+    drop_in.install(background)
     with _reported(report, shlex.join(sys.argv)) if report else contextlib.nullcontext():
         try:
             _run_as_main(program, is_module)

@@ -24,7 +24,7 @@ from firesteel.report.counters import count, timed
 from firesteel.report.journal import Break, journals
 from firesteel.runtime.cache.segment_cache import SegmentCache, may_store
 from firesteel.runtime.dispatch import Site
-from firesteel.runtime.segment import Place, Record, Segment
+from firesteel.runtime.segment import FirstCall, PastCall, Place, Record, Segment
 from firesteel.runtime.trampoline import Callers
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.functorch import transforms_set_aside
@@ -46,16 +46,24 @@ class Compiler:
         self._split_loops: dict[Any, Any] = {}
         self._reported_breaks: set[Break] = set()
         self._reported_shortage = self._reported_distance = False
+        if options.background:  # now, and not in the first request
+            import_uninterrupted("firesteel.background.deferred_call")
 
-    def segment_for(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
-        """Load or compile the segment that starts at `site`. `inputs` are the arguments of the segment."""
+    def defer(self, site: Site, inputs: tuple[Any, ...], compile: Callable[[PastCall], None]) -> FirstCall | None:
+        """Return what runs this call eagerly and then queues `compile`, or None if that is not to be queued."""
+        from firesteel.background.deferred_call import defer
+
+        return defer(id(site), inputs, compile)
+
+    def segment_for(self, site: Site, inputs: tuple[Any, ...], past: PastCall | None = None) -> Segment:
+        """Load or compile the segment that starts at `site`. `inputs` are its arguments, now or in a `past` call."""
         if self.options.backend != "eager" and (refusal := current_platform().refusal):
             report_fault(CompilerError(refusal))
             return Segment.fallback()
         try:
             # Compiling makes many lasting objects, which would set off collections of all of torch's to no gain.
             with events.compiling(self.name, site.chain, site.compiled), collector_paused(), transforms_set_aside():
-                segment = self._load_or_compile(site, inputs)
+                segment = self._load_or_compile(site, inputs, past)
                 if segment.exit and segment.exit.why and not segment.exit.should_raise:
                     self.report_break(segment.exit.why)
                 return segment
@@ -75,7 +83,7 @@ class Compiler:
             self._report_fault(error, None if site.chain else inputs)
             return Segment.fallback()
 
-    def _load_or_compile(self, site: Site, inputs: tuple[Any, ...]) -> Segment:
+    def _load_or_compile(self, site: Site, inputs: tuple[Any, ...], past: PastCall | None) -> Segment:
         # After a break, the same guards may lead to a layer that is excluded, and to one that is not.
         is_stored = may_store(self.options) and not (self.options.exclude and site.chain)
         cache = SegmentCache(self.name, self.options, site.chain, inputs) if is_stored else None
@@ -94,7 +102,7 @@ class Compiler:
             import_uninterrupted("bytecode")
         is_recompile = site.compiled > 0
         entry = cache.prepare(segment, references, opener(), site.history, is_recompile) if cache else None
-        attach_checks(segment, rehearsal, entry, self.name, self.options, self._report_distance)
+        attach_checks(segment, rehearsal, entry, self.name, self.options, self._report_distance, past)
         return segment
 
     def retrace_state(self, site: Site) -> RetraceState:

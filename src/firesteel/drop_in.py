@@ -11,7 +11,7 @@ import functools
 import multiprocessing.spawn
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -30,7 +30,7 @@ CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 
 @functools.cache
-def install() -> None:
+def install(background: bool = False) -> None:
     """Make `torch.compile`, `Module.compile`, `torch.compiler.set_stance` and `reset` firesteel's from now on."""
     torch_compile, torch_reset = torch.compile, torch.compiler.reset
 
@@ -43,7 +43,9 @@ def install() -> None:
             settings["disable"] = True
         if settings.get("recompile_limit") is None and (config := sys.modules.get("torch._dynamo.config")):
             settings["recompile_limit"] = config.recompile_limit
-        return api.compile(model, **{**settings, "backend": _registered(settings.get("backend"))})
+        return api.compile(
+            model, **{"background": background, **settings, "backend": _registered(settings.get("backend"))}
+        )
 
     @functools.wraps(torch_reset)
     def reset() -> None:
@@ -54,7 +56,7 @@ def install() -> None:
     torch.compile, torch.compiler.reset, torch.compiler.set_stance = compile, reset, set_stance
     # A spawned process unpickles its parent's preparation data before the script runs, and so calls this function.
     prepare = multiprocessing.spawn.get_preparation_data
-    multiprocessing.spawn.get_preparation_data = lambda name: {**prepare(name), "firesteel": _Installer()}
+    multiprocessing.spawn.get_preparation_data = lambda name: {**prepare(name), "firesteel": _Installer(background)}
 
 
 def _registered(backend: Any) -> Any:
@@ -69,9 +71,11 @@ def _registered(backend: Any) -> Any:
     return lookup_backend(backend)
 
 
-class _Installer:
-    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return install, ()
+class _Installer(NamedTuple):
+    background: bool
+
+    def __reduce__(self) -> tuple[Callable[[bool], None], tuple[bool]]:
+        return install, (self.background,)
 
 
 def backend(

@@ -6,6 +6,9 @@ import os
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from firesteel.support.lines import is_own
 
@@ -52,6 +55,18 @@ class FiresteelWarning(UserWarning):
     """Some code runs eagerly that was meant to be compiled."""
 
 
+class AbsentCaller(NamedTuple):
+    """The call that the background is working for, which has long returned."""
+
+    file: str
+    line: int
+    scope: dict[str, Any]
+    keep: Callable[[BaseException], None]  # takes an error that the call would have raised
+
+
+absent_caller: ContextVar[AbsentCaller | None] = ContextVar("firesteel_absent_caller", default=None)
+
+
 def is_fault(error: Exception) -> bool:
     """Tell whether an error from compiling is the compiler's fault, and not one that it raises for the user."""
     return isinstance(error, CompilerError) or not isinstance(error, (FiresteelError, FiresteelWarning))
@@ -63,7 +78,9 @@ def environment_flag(name: str) -> bool:
 
 def report_fault(error: FiresteelError, remedy: str = "This code runs eagerly instead.") -> None:
     """Raise `error` under FIRESTEEL_STRICT=1. Otherwise warn, and the caller goes on as `remedy` says."""
-    if environment_flag("FIRESTEEL_STRICT"):
+    if caller := absent_caller.get():
+        caller.keep(error)
+    elif environment_flag("FIRESTEEL_STRICT"):
         raise error
     text = f"{error}\n{remedy}"
     if error.__cause__ is not None and environment_flag("FIRESTEEL_VERBOSE"):
@@ -74,17 +91,29 @@ def report_fault(error: FiresteelError, remedy: str = "This code runs eagerly in
 
 
 def warn(text: str) -> None:
-    """Warn from the user's line: the innermost one that is neither ours nor torch's."""
+    """Warn from the user's line."""
     for texts in listeners:
         texts.append(text)
-    frame, level = sys._getframe(), 1
+    file, line, scope = caller[:3] if (caller := absent_caller.get()) else users_line()
+    registry = scope.setdefault("__warningregistry__", {})
+    try:
+        warnings.warn_explicit(text, FiresteelWarning, file, line, scope.get("__name__", "<string>"), registry)
+    except FiresteelWarning as error:  # a filter has made it one
+        if caller is None:
+            raise
+        caller.keep(error)
+
+
+def users_line() -> tuple[str, int, dict[str, Any]]:
+    """Return the file, line and globals of the innermost frame that is neither ours nor torch's."""
+    frame = sys._getframe()
     while frame.f_back and (
         is_own(frame.f_code)
         or frame.f_code.co_filename.startswith("<firesteel")
         or frame.f_globals.get("__name__", "").startswith("torch.")
     ):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(text, FiresteelWarning, stacklevel=level)
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno, frame.f_globals
 
 
 def drop_own_frames(error: FiresteelError) -> None:

@@ -37,6 +37,7 @@ class Options:
     save_tensors: bool = False  # whether a reproducer holds the user's values
     quantize: str | None = None
     exclude: tuple[str, ...] = ()  # the layers that are not to be quantized: names, with `*` for any text
+    background: bool = False
 
     def __post_init__(self) -> None:
         _check_one_of("fullgraph", self.fullgraph, (False, True))
@@ -46,6 +47,7 @@ class Options:
             _check_one_of("backend", self.backend, (None, *BACKENDS), ", or a function of (graph_module, inputs)")
         if type(self.recompile_limit) is not int or self.recompile_limit < 1:
             raise OptionError(f"recompile_limit must be a positive int, not {self.recompile_limit!r}")
+        _check_one_of("background", self.background, (False, True))
         _check_one_of("freeze", self.freeze, (False, True))
         _check_one_of("dtype", self.dtype, (None, *DTYPES))
         _check_one_of("verify", self.verify, VERIFY)

@@ -1,6 +1,6 @@
 """Serves requests for some minutes among timeouts, weight reloads and forks, and checks every answer.
 
-    python soak.py [--minutes 10] [--threads 3] [--seed 0]
+    python soak.py [--minutes 10] [--threads 3] [--seed 0] [--background]
 
 The main thread's timeouts are signals, and those of the other threads come by `PyThreadState_SetAsyncExc`.
 It fails on a wrong answer, a lost or altered exception, a write that counts twice, a crash, a hang, or growing memory.
@@ -60,10 +60,10 @@ def branching(model, tokens, served):
 class Server:
     """Reloads keep the weights' values, so that each request has one right answer whatever it meets."""
 
-    def __init__(self):
+    def __init__(self, background):
         self.model = Model().requires_grad_(False)
         self.answers = self.model(torch.arange(1000), torch.zeros(()))
-        whole, broken = firesteel.compile(self.model), firesteel.compile(branching)
+        whole, broken = (firesteel.compile(each, background=background) for each in (self.model, branching))
         self.replaced = deque(maxlen=64)  # storages that an eager operator may still be reading
         self.routes = [whole, lambda *request: broken(self.model, *request)]
 
@@ -104,6 +104,7 @@ class Server:
                     check(
                         firesteel.compile(lambda x: x * 2 + 1)(torch.ones(3)).eq(3).all(), "a child's answer is wrong"
                     )
+                firesteel.wait()
                 os._exit(0 if gc.isenabled() else 2)
             except BaseException:
                 traceback.print_exc()
@@ -187,9 +188,9 @@ def resident_bytes():
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def soak(minutes, threads, seed):
+def soak(minutes, threads, seed, background):
     torch.manual_seed(seed)
-    server, memory, dice = Server(), [], [random.Random(seed * 100 + each) for each in range(threads + 3)]
+    server, memory, dice = Server(background), [], [random.Random(seed * 100 + each) for each in range(threads + 3)]
 
     def serve(dice):
         watchdog = Watchdog()
@@ -213,6 +214,7 @@ def soak(minutes, threads, seed):
     repeat(lambda: server.request(dice[0], by_signal))
     for worker in workers:
         worker.join()
+    firesteel.wait()
 
     counts, quarter = firesteel.stats(), max(len(memory) // 4, 1)
     print(", ".join(f"{count:,} {name}" for name, count in sorted(tally.items())))
@@ -230,6 +232,7 @@ if __name__ == "__main__":
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--threads", type=int, default=3, help="that serve requests, beside the main one")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--background", action="store_true", help="compile with background=True")
     faulthandler.enable()
     warnings.simplefilter("error", firesteel.errors.FiresteelWarning)
     sys.unraisablehook = lambda dropped: failures.append(f"{dropped.exc_value!r} was dropped in {dropped.object!r}")

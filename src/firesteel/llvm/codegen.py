@@ -15,7 +15,7 @@ from llvmlite import binding as llvm
 from llvmlite.binding import ffi
 
 from firesteel import cache
-from firesteel.errors import CompilerError
+from firesteel.errors import CompilerError, absent_caller
 from firesteel.llvm.function import Module
 from firesteel.llvm.linker import ObjectFile, link
 from firesteel.llvm.machine import Machine
@@ -59,7 +59,8 @@ def _object_files(module: Module) -> dict[str, ObjectFile]:
     count("functions_compiled", sum(map(len, batches)))
     with timed("llvm"):
         texts = [module.text(batch) for batch in batches]
-        compile_all = functools.partial(_compile, texts, module.machine, torch.get_num_threads())
+        threads = 1 if absent_caller.get() else torch.get_num_threads()  # the background leaves the cores to callers
+        compile_all = functools.partial(_compile, texts, module.machine, threads)
         # On this thread, an interrupt could make llvmlite free an object twice, or in the wrong order.
         for batch, elf in zip(batches, run_in_thread(compile_all) if texts else []):
             files.update(dict.fromkeys(batch, ObjectFile(elf)))

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any, TextIO
 
-from firesteel.errors import listeners, warn
+from firesteel.errors import absent_caller, listeners, warn
 from firesteel.process.shield import run_in_thread
 from firesteel.report import listings, logs
 from firesteel.report.counters import count
@@ -69,7 +69,7 @@ def compiling(name: str, chain: Sequence[Place], version: int) -> Iterator[None]
     is_outermost = compile_context.get() is None
     with contextlib.ExitStack() as stack:
         context = stack.enter_context(within(CompileContext(name, _frame_of(name, chain), version)))
-        if is_outermost and _is_ours_to_draw_on(sys.stderr):
+        if is_outermost and not absent_caller.get() and _is_ours_to_draw_on(sys.stderr):
             stack.enter_context(_progress_shown(context))
         if is_outermost and (path := os.environ.get("FIRESTEEL_PROFILE")):
             stack.enter_context(_profiled(path))

@@ -21,12 +21,13 @@ from firesteel.runtime.compile_lock import with_compile_lock
 from firesteel.runtime.cpu.pools import round_ends, trim
 from firesteel.runtime.history import History
 from firesteel.runtime.recovery import shielded
-from firesteel.runtime.segment import SOME_GUARD, Action, FirstCall, Place, Record, Segment
+from firesteel.runtime.segment import PASSED, SOME_GUARD, Action, FirstCall, PastCall, Place, Record, Segment
 from firesteel.runtime.trampoline import Trampoline
 from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.support.lines import format_stack
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
 from firesteel.torch_api.overrides import users_mode_count, with_modes_aside
+from firesteel.torch_api.thread_modes import ThreadModes
 
 if TYPE_CHECKING:
     from firesteel.compiler import Compiler
@@ -37,8 +38,10 @@ MANY_SITES = 48
 LONG_CHAIN = 96
 MOST_BORROWED = 32  # segments of other dispatchers that are tried before compiling
 MOST_ATTEMPTS = 3  # another thread may change what a new segment assumes before it runs
+LONGEST_REST = 255
 COMPILER_BUGS = (NameError, AttributeError, KeyError, TypeError)  # operators fail on data in other ways
 
+_NOT_YET = Segment.fallback()  # stands for a segment that the background has yet to compile
 _dispatchers: set[weakref.ref[Dispatcher]] = set()  # a WeakSet runs Python as one dies, and so could drop an interrupt
 
 
@@ -51,6 +54,12 @@ class Site:
     compiled: int = 0
     history: History = field(default_factory=History)
     failures: dict[object, list[GuardNote]] = field(default_factory=dict)  # those that led to recompiles, by subject
+    rest: int = 0  # how many misses are not sent to the background, after the next that it cannot help
+    resting: int = 0  # how many such are left
+
+    def back_off(self) -> None:
+        self.resting = self.rest
+        self.rest = min(2 * self.rest + 1, LONGEST_REST)
 
     def change(self, rearranged: Callable[[tuple[Segment, ...]], tuple[Segment, ...]]) -> None:
         """Replace the segments by compare-and-swap. A lock would be held while finalizers call compiled code."""
@@ -172,6 +181,8 @@ class Dispatcher:
                 break
             if self._is_full(site) and not any(segment.is_dead for segment in site.segments):
                 return None, None
+            if self.options.background and ThreadModes.can_move():
+                return self._defer(site, inputs, misses)
             if (added := with_compile_lock(site, partial(self._extend, site, inputs, misses))) is None:
                 return None, None
             made += added
@@ -193,10 +204,34 @@ class Dispatcher:
 
         if not misses.issuperset(site.segments):
             return 0
-        if not self._may_compile(site, inputs):
+        if not (self._stance_allows_compiling(site, inputs) and self._may_compile(site, inputs)):
             return None
         shielded(add)
         return 1
+
+    def _defer(self, site: Site, inputs: tuple[Any, ...], misses: set[Segment | None]) -> tuple[Any, Any]:
+        """Leave a call to CPython, and its variant to the background."""
+        if site.resting > 0:
+            site.resting -= 1
+        elif self._stance_allows_compiling(site, inputs):
+            if call := self.compiler.defer(site, inputs, partial(self._extend_aside, site, misses)):
+                return _NOT_YET, call
+        return None, None
+
+    def _extend_aside(self, site: Site, misses: set[Segment | None], past: PastCall) -> None:
+        served = next((each for each in self._candidates(site) if each.probe(past.inputs) == PASSED), None)
+        try:
+            if served is None and self._may_compile(site, past.inputs):
+                segment = self.compiler.segment_for(site, past.inputs, past)
+                site.compiled += 1
+                # It goes last, so that a call and its repeat in a checkpoint meet the same segment.
+                site.change(lambda segments: tuple(sorted((*segments, segment), key=lambda each: each.is_fallback)))
+            elif served is not None and served in misses:
+                site.back_off()
+                log("perf_hints", lambda: f"A call of {self.name} stays eager: it depends on its thread's own state.")
+        except errors.FiresteelError as error:
+            site.back_off()
+            errors.report_fault(error)
 
     def _candidates(self, site: Site) -> Iterator[Segment]:
         """Yield the site's segments, and then its siblings'. Guards alone decide whether a segment applies."""
@@ -216,8 +251,6 @@ class Dispatcher:
             return False
         misses = [(segment, segment.probe(inputs)) for segment in site.segments]
         failed = misses[0][0].guards.get(misses[0][1]) if misses else None
-        if not self._stance_allows_compiling(failed):
-            return False
         if failed is not None:
             site.failures.setdefault((failed.subject, failed.cause[-1:]), []).append(failed)
         if site.compiled >= self.options.recompile_limit:
@@ -227,10 +260,11 @@ class Dispatcher:
             events.recompiling(self.name, misses, inputs, site)
         return True
 
-    def _stance_allows_compiling(self, failed: GuardNote | None) -> bool:
+    def _stance_allows_compiling(self, site: Site, inputs: tuple[Any, ...]) -> bool:
         if this_thread.is_in_reference_run:
             return False
         if _stance == "fail_on_recompile":
+            failed = next((each.guards.get(each.probe(inputs)) for each in site.segments if not each.is_dead), None)
             cause = "it has not been compiled yet" if failed is None else f"this guard failed: {failed}"
             raise errors.RecompileRefusedError(f"The stance is {_stance!r}, and {self.name} needs compiling: {cause}")
         if _stance in DEFERRING and not self._has_run_eagerly:

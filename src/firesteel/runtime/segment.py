@@ -18,7 +18,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from types import CodeType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from firesteel.guards.checker import Checker
 from firesteel.guards.helpers import SCOPE
@@ -85,11 +85,20 @@ class Rehearsal:
 
 
 class FirstCall:
-    """The outcome of a segment that has yet to be checked against the user's real Python."""
+    """The outcome of a call that CPython is to run under watch: its segment is unchecked, or not yet compiled."""
 
     def run(self, python: Callable[[], Any]) -> Any:
         """Return the result of the segment's outermost frame. `python` has CPython run the frames to their end."""
         raise NotImplementedError
+
+
+class PastCall(NamedTuple):
+    """A call that has run eagerly, as the background compiles and checks it."""
+
+    inputs: tuple[Any, ...]  # of the segment, as they were
+    copies: Mapping[int, Any] | None  # of the tensors among those, by their ids; None if they were too large
+    result: tuple[Any] | None
+    result_copies: Mapping[int, Any]
 
 
 class Segment:

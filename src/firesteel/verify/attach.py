@@ -11,13 +11,14 @@ from firesteel import pipeline
 from firesteel.options import Options
 from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.cache.segment_cache import CacheEntry
-from firesteel.runtime.segment import Rehearsal, Segment
+from firesteel.runtime.segment import PastCall, Rehearsal, Segment
 from firesteel.support.records import record
 from firesteel.verify.bisection import reproducing_crashes
 from firesteel.verify.graph_check import GraphCheck
 from firesteel.verify.python_check import PythonCheck
 from firesteel.verify.quantized_check import is_quantized
 from firesteel.verify.recording import GraphRecord
+from firesteel.verify.side_check import check_aside
 from firesteel.verify.state import CheckKind, VerificationState
 
 
@@ -61,8 +62,12 @@ def attach_checks(
     name: str,
     options: Options,
     report_distance: Callable[[str], None],
+    past: PastCall | None = None,
 ) -> None:
-    """Route a new segment's first calls through the checks that apply, and have it stored once it has passed them."""
+    """Route a new segment's first calls through the checks that apply, and have it stored once it has passed them.
+
+    If it was compiled for a `past` call, make the checks that this allows now.
+    """
     state = VerificationState(segment, entry, repeats=options.verify == "always")
     graph_check = None
     if isinstance(unchecked := segment.graph, _UncheckedGraph):
@@ -72,6 +77,11 @@ def attach_checks(
         if backward := unchecked.build.backward:
             state.pending[CheckKind.BACKWARD] = graph_check.watch_for_backward
             state.unverified_backward = tuple(backward)
-    if rehearsal:
-        state.pending[CheckKind.PYTHON] = PythonCheck(state, segment, rehearsal, graph_check, name, options)
+    python_check = rehearsal and PythonCheck(state, segment, rehearsal, graph_check, name, options)
+    if python_check:
+        state.pending[CheckKind.PYTHON] = python_check
     state.apply()
+    if past and graph_check:
+        check_aside(segment, graph_check, python_check, past)
+    if past and python_check:
+        python_check.forget_trace()

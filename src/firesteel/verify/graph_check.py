@@ -137,6 +137,19 @@ class GraphCheck:
         self.passed()
         return tuple(actual.outputs)
 
+    def check_aside(self, inputs: Sequence[Any]) -> tuple[RepeatableCall, RunResult] | None:
+        """Compare the two graphs with no effect. Return the call and the reference's run, if they agree."""
+        if self._record.needs_tape or (call := self.begin(inputs)) is None:
+            return None
+        expected = attempt(lambda: call.replay(call.reference, None if call.written else call.inputs))
+        actual = attempt(lambda: call.replay(self._graph.run))
+        if not (isinstance(expected, RunResult) and isinstance(actual, RunResult)):
+            return None
+        if (fault := self.find_fault(call, inputs, actual, expected)) is not None:
+            self.failed(fault)
+            return None
+        return call, expected
+
     def passed(self, *others: CheckKind) -> None:
         count("graphs_verified")
         self._state.passed(CheckKind.FORWARD, *others)

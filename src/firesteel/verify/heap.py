@@ -283,7 +283,7 @@ class HeapMatcher:
                 yield from self._entries(path, base, *(list(enumerate(base.__iter__(each))) for each in (ours, theirs)))
         if (kind := kind_of(ours)) is not None:
             yield from self._entries(path, kind.base, kind.entries(ours), kind.entries(theirs))
-        for name in _fields_of(cls):
+        for name in fields_of(cls):
             yield f"{path}.{name}", read_field(ours, name), read_field(theirs, name)
         if cls.__dictoffset__ and type(attributes := read_field(ours, "__dict__")) is dict:
             real = read_field(theirs, "__dict__")
@@ -322,7 +322,7 @@ def _sorted_members(members: Entries) -> Entries:
     return list(enumerate(atoms))
 
 
-def _fields_of(cls: type) -> Iterator[str]:
+def fields_of(cls: type) -> Iterator[str]:
     for base in cls.__mro__:
         yield from _C_FIELDS.get(base, ())
         if "__slots__" in vars(base):

@@ -59,17 +59,17 @@ class PythonCheck:
     def __post_init__(self) -> None:
         self._graph = self.segment.graph or CompiledGraph(lambda: ())
         scope = self.segment.namespace | {"write_field": write_field}
-        self._rehearse = execute(self.rehearsal.source, "rehearsal", scope).pop("rehearsal")
+        self.rehearse = execute(self.rehearsal.source, "rehearsal", scope).pop("rehearsal")
 
     def __call__(self, *inputs: Any) -> Any:
         if dispatch.this_thread.is_in_reference_run:  # the function has called itself
             return SOME_GUARD
         reached = self.rehearsal.reached
-        self.rehearsal = replace(self.rehearsal, reached={})  # later calls may have other objects
+        self.forget_trace()
         if isinstance(reads := self.segment.read(inputs), int):
             return reads
         with timed("verify"):
-            operands, places, replay = self._rehearse(*inputs, reads)
+            operands, places, replay = self.rehearse(*inputs, reads)
             # Both runs would fire the hooks, and a checkpoint counts on its two runs saving the same tensors.
             can_compare = not has_saved_tensor_hooks() and not self._writes_a_temporary(operands, reached)
             call = shielded(partial(self._begin, operands)) if can_compare else None
@@ -78,6 +78,10 @@ class PythonCheck:
                 return _CheckedCall(self, call, operands, heap, replay, reached)
         self.state.waive(CheckKind.PYTHON)
         return self.segment.run(*inputs)
+
+    def forget_trace(self) -> None:
+        """Let go of the objects that were traced. Later calls may have others."""
+        self.rehearsal = replace(self.rehearsal, reached={})
 
     def _writes_a_temporary(self, operands: Sequence[Any], reached: dict[Source, object]) -> bool:
         """Tell whether the graph writes a tensor that the guards made of an array. Real Python makes another."""

@@ -151,6 +151,7 @@ class SegmentCache:
         self.key = digest(name, places or _home_of(inputs[0]))
         self.label = f"{name}, after a break" if places else name
         chosen = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+        del chosen["background"]  # which makes no other code
         self.options = {name: repr(value) for name, value in (chosen | settings()).items()}
 
     def find(self, inputs: tuple[Any, ...], history: History) -> Segment | None:
