@@ -30,6 +30,7 @@ from firesteel.loops.ir.contraction import (
     QuantizedMatmul,
     SiblingMatmuls,
 )
+from firesteel.loops.ir.sorting import Sort, Ties
 from firesteel.runtime.ops import attention
 from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import flat_view, span
@@ -176,7 +177,8 @@ class _Machine:
                     copy[once] = tensor[once]
 
     def contract(self, step: ir.Contract) -> None:
-        results = list(_contract(step.contraction, self.argument(step.operands)))
+        extras = [self.numbers(view.sizes) for view in step.extras]
+        results = list(_contract(step.contraction, self.argument(step.operands), extras))
         if consumer := step.consumer:
             between = consumer.intermediate
             sizes, strides = self.numbers(between.sizes), self.numbers(between.strides)
@@ -214,12 +216,20 @@ def _quantized_matmul(codes, left, right, scales, zeros, left_scales, left_sums,
     return sums.sum(1).float()
 
 
-def _contract(kind: ir.Contraction, operands: Sequence[Any]) -> Sequence[Tensor]:
+def _sorted_places(kind, keys, count):
+    if kind.ties in (Ties.TOPK, Ties.UNSORTED_TOPK):
+        return keys.topk(count, largest=False, sorted=kind.ties is Ties.TOPK).indices
+    return keys.sort(stable=kind.ties is Ties.STABLE or keys.shape[1] >= (kind.stable_from or math.inf)).indices
+
+
+def _contract(kind: ir.Contraction, operands: Sequence[Any], extras: Sequence[Any] = ()) -> Sequence[Tensor]:
     """The value that an epilogue is given, if there is one, and then each extra."""
     wide = [each if each is None or each.dtype not in HALVES else each.float() for each in operands]
     match kind, wide:
         case Matmul(), (left, right):
             return [left @ right]
+        case Sort(), (keys,):
+            return [_sorted_places(kind, keys, extras[0][1])]
         case QuantizedMatmul(codes), _:
             return [_quantized_matmul(codes, *wide)]
         case Convolution(codes=Codes(offset=offset)), (image, weight):

@@ -195,15 +195,15 @@ def test_a_team_agrees_on_each_predicate():
 
 def test_a_body_with_aten_calls_is_a_loop_on_the_host():
     def turn(t, x, xs):
-        ordered = aten.sort.default(x + xs[t])[0]
-        (x,) = cond(t % 2 == 0, lambda x: [aten.sort.default(x * -1)[0]], lambda x: [x * 0.5], [ordered])
+        ordered = aten.sort.default(x + xs[t])[0] + aten.mode.default(x)[0]
+        (x,) = cond(t % 2 == 0, lambda x: [aten.mode.default(x * -1)[0] - x], lambda x: [x * 0.5], [ordered])
         x = aten.logaddexp2.default(x, aten.linspace.default(0, t / 2 + 1, 9))
         return x + aten.sum.dim_IntList(aten.slice.Tensor(xs, 0, 0, t), [0]), ordered
 
     compiled = checked(
         lambda n, xs, x: loop(turn, n, [x * 2], [xs + 1]), *[(n, torch.randn(n, 9), torch.randn(9)) for n in (4, 3)]
     )
-    assert "in range(" in compiled.artifact.source and "aten.sort.default" in calls_in(compiled.program)
+    assert "in range(" in compiled.artifact.source and "aten.mode.default" in calls_in(compiled.program)
 
 
 def test_a_region_that_kernels_cannot_carry_runs_in_aten():
@@ -328,6 +328,7 @@ def random_value(rng, t, values, table, depth):
         lambda: aten.select_scatter.default(x, y[(t + 1) % side] + 1, 0, t % side),
         lambda: aten.slice_scatter.default(x, part(x, 0, -1) * 0.5 + part(y, 1, side), 1, 1, side),
         lambda: aten.sort.default(x)[0],
+        lambda: x - aten.mode.default(x)[0],
         lambda: cond(x[0][0] < 0, lambda *a: nested(a[3], *a), lambda *a: nested(a[3], *a), [x, y, table, t])[0],
         lambda: loop(nested, t % 3, [x], [aten.flip.default(y * 0.5, [1]), table], rng.random() < 0.5)[0],
     ]

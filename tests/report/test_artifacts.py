@@ -19,7 +19,7 @@ def activate(x):
 def program(x, weight):
     hidden = activate(x @ weight).reshape(x.shape[0] * 2, -1)
     HISTORY.append("visited")
-    order = torch.sort(hidden.detach()).values
+    order = torch.mode(hidden.detach()).values
     print("halfway", end="")
     return hidden.sum() + order.exp().sum()
 
@@ -83,10 +83,10 @@ EXPECTED = {
     "aot_joint_graph": [r"aten\.sin\((.|\n)*aten\.cos\("],
     "post_grad_graphs": [rf"aten\.sin\(.*{HERE} in activate"],
     "fusion": [r"exp.*sum"],
-    "schedule": [r"aten\.sort", r"sin\("],
+    "schedule": [r"aten\.mode", r"sin\("],
     "output_code": [r"def run\("],
     "kernel_code": [r"define .*void @"],
-    "perf_hints": [rf"aten\.sort.* is left to ATen: .*{HERE} in program"],
+    "perf_hints": [rf"aten\.mode.* is left to ATen: .*{HERE} in program"],
     "cache": [r"stored: "],
 }
 

@@ -32,7 +32,7 @@ def layer(x, weight, label):
     if label != "plain":
         hidden = -hidden
     scale = 2
-    return torch.sort(hidden).values * scale
+    return torch.mode(hidden).values * scale
 """
 
 
@@ -55,10 +55,10 @@ def test_it_is_data(explained):
     assert ("x.dtype", "torch.float32", "torch.float64") in changes
     assert any(subject == "label" and new == repr(HOSTILE) for subject, _, new in changes)
     assert [(graph.operations, graph.lines[0].number) for graph in explained.graphs][0] == (2, 5)
-    assert {(each.operator.split(".")[1], each.stack[-1].number) for each in explained.fallbacks} == {("sort", 11)}
+    assert {(each.operator.split(".")[1], each.stack[-1].number) for each in explained.fallbacks} == {("mode", 11)}
     products = [kernel for kernel in explained.kernels if kernel.kind == "matmul"]
     assert sum(kernel.flops for kernel in products) >= 3 * 2 * 64 * 32 * 48 and all(each.seconds for each in products)
-    torch.testing.assert_close(explained.result, torch.full((64, 48), -2.0, dtype=torch.float64))
+    torch.testing.assert_close(explained.result, torch.full((64,), -2.0, dtype=torch.float64))
 
 
 def test_it_prints(explained):
@@ -69,7 +69,7 @@ def test_it_prints(explained):
         "9 times",
         "was torch.float32 and is now torch.float64",
         f"recompile_limit={explained.recompile_limit} would suffice",
-        "aten.sort",
+        "aten.mode",
     ]:
         assert part in text
 

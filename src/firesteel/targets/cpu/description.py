@@ -23,6 +23,7 @@ from firesteel.loops.ir.contraction import (
     SiblingMatmuls,
 )
 from firesteel.loops.ir.index import Index, at_most, product
+from firesteel.loops.ir.sorting import Sort
 from firesteel.loops.ir.target import DotProduct, GemmThresholds, IntegerDot, ReductionSplit, SplitK, Target
 from firesteel.options import Options
 from firesteel.support.records import record
@@ -32,7 +33,7 @@ from firesteel.targets.cpu.gemm import autotune, winograd
 from firesteel.targets.cpu.gemm.microkernel import Microkernel
 
 CONTRACTIONS = frozenset(
-    {Matmul, QuantizedMatmul, SiblingMatmuls, Convolution, FilterGradient, Attention, AttentionGradients}
+    {Matmul, QuantizedMatmul, SiblingMatmuls, Convolution, FilterGradient, Attention, AttentionGradients, Sort}
 )
 THRESHOLDS = GemmThresholds(
     split_k=SplitK(side=128, depth=1024, min_parts=4, max_parts=32),

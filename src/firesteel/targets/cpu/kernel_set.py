@@ -16,12 +16,14 @@ from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.printer import format_kernel
+from firesteel.loops.ir.sorting import Sort
 from firesteel.options import Options
 from firesteel.runtime.cpu.timing import Formula, KernelInfo
 from firesteel.targets.cpu.executor.launch_table import WORK_OF_A_STRIP
 from firesteel.targets.cpu.gemm.algorithms import emit_contraction
 from firesteel.targets.cpu.gemm.primitives import static
 from firesteel.targets.cpu.kernel import KernelBuilder
+from firesteel.targets.cpu.sorting import emit_sort
 from firesteel.targets.cpu.vectorize import cost_model
 from firesteel.targets.cpu.vectorize.parallel_loops import emit_launch
 from firesteel.targets.host import in_program_names
@@ -57,6 +59,8 @@ class KernelSet:
         k = KernelBuilder(self.module, self._options)
         if isinstance(step, ir.Launch):
             emit_launch(k, step)
+        elif isinstance(step.contraction, Sort):
+            emit_sort(k, step)
         else:
             emit_contraction(k, step)
         name = k.finish("loops" if isinstance(step, ir.Launch) else "gemm", visible=True)

@@ -15,5 +15,6 @@ from firesteel.loops.lower.operators import (  # noqa: F401
     reductions,
     resampling,
     rotation,
+    sorting,
     views,
 )
