@@ -16,6 +16,7 @@ from firesteel.graph.nodes import can_fail
 from firesteel.graph.optimize.rewrite import Edit
 from firesteel.graph.wrapper.ir import Wrapper
 from firesteel.graph.wrapper.planner import WrapperPlanner, backward_name
+from firesteel.runtime.transactions.random_streams import Stream, generators_among
 from firesteel.support.fx_nodes import Arguments, defines_symbol, has_effect, is_backward, outputs_of, value_of
 from firesteel.support.trees import leaves
 from firesteel.torch_api.autograd import in_a_full_pass
@@ -42,7 +43,8 @@ class JointGraph:
         self.devices = _devices(graph.nodes)
         # The random streams that the forward pass may draw from.
         with_effects = _devices(node for node in graph.nodes if has_effect(node) and not is_backward(node))
-        self.streams = tuple(sorted((device for device in with_effects if device.type != "meta"), key=str))
+        defaults = sorted((device for device in with_effects if device.type != "meta"), key=str)
+        self.streams: tuple[Stream, ...] = (*defaults, *generators_among(map(value_of, self.inputs)))
         self.recorded = {node: Arguments.of(node) for node in graph.nodes} if self.trains else {}
 
 

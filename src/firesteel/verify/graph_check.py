@@ -77,7 +77,7 @@ class GraphCheck:
         start = lambda: RepeatableCall(self._graph, inputs, reference, self._record.comparator, self._record.needs_tape)
         if not self._record.fits_in_memory:
             self._give_up(_NEEDS_FUSION)
-        elif not RandomState(self._graph.streams).can_be_replayed:
+        elif not RandomState(self._graph.streams, inputs).can_be_replayed:
             self._give_up("it draws from a GPU's generator, which other threads share")
         elif not isinstance(call := attempt(start), Exception):
             return call

@@ -91,7 +91,7 @@ class PythonCheck:
     def _begin(self, operands: Sequence[Any]) -> RepeatableCall | None:
         if self.graph_check:
             return self.graph_check.begin(operands)
-        if not RandomState(self._graph.streams).can_be_replayed:
+        if not RandomState(self._graph.streams, operands).can_be_replayed:
             return None
         comparator = Comparator(coarsest(getattr(each, "dtype", None) for each in operands))
         return RepeatableCall(self._graph, operands, self._graph.run, comparator, taped=False)

@@ -57,7 +57,7 @@ class RepeatableCall:
         self.reference = reference
         self.comparator = comparator
         self.modes = Modes.current()
-        self.random = self._recorded_random = RandomState(graph.streams)
+        self.random = self._recorded_random = RandomState(graph.streams, inputs)
         self.is_taped = taped
         self._tape = Tape()
 

@@ -106,7 +106,8 @@ class Summary:
             raise NotRepeatable
         is_written = any(inputs.cache.aliases(op.example).writes for op in (*self.weights, *self.shared_tensors))
         is_dynamic = any(scalars_in(op.example) for op in self.weights)
-        if is_written or is_dynamic or any(self._is_own(inputs.all[op].source) for op in inputs.symbols.values()):
+        others = *inputs.symbols.values(), *inputs.generators.values()
+        if is_written or is_dynamic or any(self._is_own(inputs.all[op].source) for op in others):
             raise NotRepeatable
 
     def _keep_identified_apart(self) -> None:

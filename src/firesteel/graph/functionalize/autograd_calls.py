@@ -142,7 +142,8 @@ class AutogradTracer(Functionalizer):
             uses.append(TensorUse(tensor, self.aliases[tensor], tensor.requires_grad, version(tensor)))
             return uses[-1]
 
-        return map_leaves(use, nested, Tensor)
+        # A recipe's calls run no kernel, so they need no generator.
+        return map_leaves(use, map_leaves(lambda _: None, nested, torch.Generator), Tensor)
 
     def _match_functions(self) -> None:
         """Find the function of each recent call. Results get it after the mode returns, or later if it is custom."""

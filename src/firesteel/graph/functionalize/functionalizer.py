@@ -29,6 +29,7 @@ from firesteel.torch_api.fakes.forward_mode import ForwardMode
 from firesteel.torch_api.operators import Operator, is_written, name_of, overloads, parameters, written_parameters
 from firesteel.torch_api.symbolic import SYMBOLIC, statically_known_true
 from firesteel.torch_api.tracing import is_fake
+from firesteel.torch_api.unsafe import address_of
 
 aten = torch.ops.aten
 _SEEDED = torch.Tag.nondeterministic_seeded
@@ -59,12 +60,18 @@ class Functionalizer(Observer):
         raise UnsupportedError("a region is called where only operators can be recorded")
 
     def read(self, value: Any) -> Any:
-        """Replace the tensors in a nested value by the nodes of their current values."""
-        return map_leaves(lambda tensor: self.aliases.read(self.aliases[tensor]), value, Tensor)
+        """Replace the tensors and generators in a nested value by the nodes of their current values."""
+        return map_leaves(self._node_of, value, (Tensor, torch.Generator))
+
+    def _node_of(self, value: Tensor | torch.Generator) -> Node:
+        if isinstance(value, Tensor):
+            return self.aliases.read(self.aliases[value])
+        for node in self.builder.graph.find_nodes(op="placeholder"):  # torch hands a mode new wrappers
+            if type(given := value_of(node)) is torch.Generator and address_of(given) == address_of(value):
+                return node
+        raise UnsupportedError("a draw from a generator that is no input of the graph")
 
     def call(self, op: Any, args: Args, kwargs: Kwargs) -> Node:
-        if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
-            raise UnsupportedError("a draw from an explicit generator")
         node = self.builder.call(op, *self.read(args), **self.read(kwargs))
         for result in leaves(value_of(node)):
             if not (is_strided(result) or result is None or isinstance(result, (int, float, *SYMBOLIC))):

@@ -27,7 +27,7 @@ from firesteel.runtime.autograd.derivative import derivative, traced_derivative
 from firesteel.runtime.ops.higher_order import Region
 from firesteel.runtime.ops.recurrent import as_traced
 from firesteel.runtime.ops.transforms import autograd_grad
-from firesteel.runtime.transactions.random_streams import Stream
+from firesteel.runtime.transactions.random_streams import Stream, generators_among
 from firesteel.support.fx_nodes import captured_value, invoke, placeholders, provenance_of, run_graph, stack_of
 from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import Stack, is_own
@@ -158,7 +158,7 @@ def run_captured(traced: Trace, captured: fx.GraphModule, inputs: Sequence[Any])
 def _new_input(traced: Trace, fake: Any, example: Any) -> TracedInput:
     builder = traced.builder
     position = len(traced.inputs)
-    if isinstance(fake, (int, float, *SYMBOLIC)):
+    if isinstance(fake, (int, float, torch.Generator, *SYMBOLIC)):
         return TracedInput(fake, builder.placeholder(f"input_{position}", fake))
     if not is_strided(example) or not (is_fake(example) or autograd.is_ordinary(example)):
         raise UnsupportedError(f"an input of type {type(example).__name__} is not a plain dense tensor")
@@ -292,6 +292,7 @@ def find_mutations(captured: fx.GraphModule, examples: list[Any]) -> Mutations:
         found = Mutations(tuple(devices), (torch.device("cpu"), *devices.values()), frozenset(nodes))
     streams = [each for each in found.streams if not (isinstance(each, torch.device) and each.type == "meta")]
     streams += leaves([(node.args, node.kwargs) for node in nodes], torch.Generator)
+    streams += generators_among(examples)
     return found._replace(streams=tuple(dict.fromkeys(streams)))
 
 

@@ -128,10 +128,10 @@ def shrink_dropout_masks(builder: GraphBuilder) -> None:
         if value.device.type == "cpu" and value.is_floating_point() and is_contiguous(value):
             with builder.before(node):
                 empty = builder.call(aten.empty.memory_format, value.shape, dtype=torch.bool, device=value.device)
-                if checkpoint_of(node):
+                if checkpoint_of(node):  # which draws from no explicit generator
                     mask = _repeatable_mask(builder, tensor_of(empty), node.args[1])
                 else:
-                    mask = builder.call(aten.bernoulli.p, empty, node.args[1])
+                    mask = builder.call(aten.bernoulli.p, empty, node.args[1], **node.kwargs)
                 supersede(node, builder.call(aten._to_copy.default, mask, dtype=value.dtype))
             builder.graph.erase_node(node)
 

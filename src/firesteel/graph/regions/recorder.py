@@ -27,6 +27,7 @@ from firesteel.runtime.artifact import Artifact, Run
 from firesteel.runtime.ops import derived_bodies
 from firesteel.runtime.ops.higher_order import Region, call, cond, loop, reference_of, while_loop
 from firesteel.runtime.ops.recurrent import time_step
+from firesteel.runtime.transactions.random_streams import generators_among
 from firesteel.support.fx_nodes import (
     captured_value,
     defines_symbol,
@@ -307,6 +308,8 @@ def _trace(outer: Trace, body: Run, examples: Sequence[Any], active: Collection[
         raise _NoRegion("it turns gradients on, and its results need them")
     if traced.differentiable and any(map(_is_foreign, nested_nodes(traced.builder.graph))):
         raise _NoRegion("it calls a custom operator, which a second derivative would call again")
+    if traced.differentiable and generators_among(examples):
+        raise _NoRegion("it draws from an explicit generator, whose draws a second derivative could not repeat")
     has_plain_attention = any(node.target is aten._safe_softmax.default for node in nested_nodes(traced.builder.graph))
     if traced.differentiable and has_plain_attention and not torch.backends.cuda.flash_sdp_enabled():
         raise _NoRegion("its attention is under `sdpa_kernel`, which a second derivative may be outside")

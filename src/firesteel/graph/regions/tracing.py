@@ -73,7 +73,7 @@ class TracedBody:
             self.inputs = {
                 at: self._input(example, at in active)
                 for at, example in enumerate(examples)
-                if isinstance(example, (Tensor, torch.SymFloat, torch.SymBool))
+                if isinstance(example, (Tensor, torch.SymFloat, torch.SymBool, torch.Generator))
             }
             given = [self.inputs[at].value if at in self.inputs else each for at, each in enumerate(examples)]
             if self.index is not None:
@@ -117,8 +117,8 @@ class TracedBody:
         """Return the operands of a node that runs this body: one for each placeholder but the index."""
 
         def operand(at: int, node: Node) -> Any:
-            is_tensor = isinstance(given[at], Tensor)
-            return outer.builder.fit(outer.tracer.read(given[at]), tensor_of(node)) if is_tensor else given[at]
+            read = outer.tracer.read(given[at])
+            return outer.builder.fit(read, tensor_of(node)) if isinstance(given[at], Tensor) else read
 
         return [
             *map(outer.builder.scalar, [*(operand(at, each.node) for at, each in self.inputs.items()), *self._sizes])

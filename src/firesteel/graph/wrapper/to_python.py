@@ -157,5 +157,6 @@ class _WrapperPrinter(_ValuePrinter):
             case ir.UndoDrawsOnError(body, streams, written):
                 undo = f"{self.format(take_back_draws)}(random, error, run, {self.arguments((self._inputs, written))})"
                 handled = block("try", self._steps(body)) + block("except Exception as error", [undo, "raise"])
-                return [f"random = {self.call(RandomState, [streams])}", *handled]
+                given = [ir.InputRef(each) if isinstance(each, int) else each for each in streams]
+                return [f"random = {self.call(RandomState, [given])}", *handled]
         assert_never(step)

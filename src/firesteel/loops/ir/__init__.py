@@ -269,7 +269,7 @@ class Scalar(NamedTuple):
     """A Python number, known at run time. `Symbol(name)` stands for an int or a bool in indices."""
 
     name: str
-    type: type[int | float | bool]
+    type: type[int | float | bool | torch.Generator]  # a generator is only ever passed on to a `Call`
 
 
 @record(slots=True)

@@ -26,7 +26,7 @@ from firesteel.support.fx_nodes import tensor_of, value_of
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.symbolic import SYMBOLIC, SYMBOLIC_TYPES, depends_on_data, expression, hint_of, lower_bound
 
-_SCALAR_TYPES: dict[Any, Any] = {**SYMBOLIC_TYPES, int: int, float: float, bool: bool}
+_SCALAR_TYPES: dict[Any, Any] = {**SYMBOLIC_TYPES, **{each: each for each in (int, float, bool, torch.Generator)}}
 
 
 class InputWrite(NamedTuple):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -21,7 +21,8 @@ from firesteel.torch_api.dispatch_modes import CPU, Observer
 from firesteel.torch_api.operators import Operator
 from firesteel.torch_api.unsafe import address_of
 
-Stream: TypeAlias = torch.device | Generator  # a device stands for its default generator
+# A device stands for its default generator, and an int for a graph's input at that position.
+Stream: TypeAlias = torch.device | Generator | int
 
 
 class _Private(threading.local):
@@ -36,7 +37,11 @@ def default_streams() -> list[Stream]:
     return [torch.default_generator, *torch.cuda.default_generators]
 
 
-def shared_generator(stream: Stream) -> Generator:
+def generators_among(inputs: Iterable[object]) -> list[Stream]:
+    return [at for at, each in enumerate(inputs) if isinstance(each, Generator)]
+
+
+def shared_generator(stream: torch.device | Generator) -> Generator:
     if isinstance(stream, Generator):
         return stream
     if stream.type == "cpu":
@@ -46,7 +51,7 @@ def shared_generator(stream: Stream) -> Generator:
     return module.default_generators[module.current_device() if stream.index is None else stream.index]
 
 
-def generator_in_use(stream: Stream) -> Generator:
+def generator_in_use(stream: torch.device | Generator) -> Generator:
     """Return the generator that this thread now draws from."""
     shared = shared_generator(stream)
     return _private.generators.get(shared, shared) if _private.generators else shared
@@ -57,8 +62,9 @@ class RandomState:
 
     __slots__ = ("_states",)
 
-    def __init__(self, streams: Iterable[Stream]) -> None:
-        self._states = {each: generator_in_use(each).get_state() for each in map(shared_generator, streams)}
+    def __init__(self, streams: Iterable[Stream], inputs: Sequence[Any] = ()) -> None:
+        shared = [inputs[each] if isinstance(each, int) else shared_generator(each) for each in streams]
+        self._states: dict[Generator, Tensor] = {each: generator_in_use(each).get_state() for each in shared}
 
     @staticmethod
     def of(states: Mapping[torch.device, Tensor]) -> RandomState:

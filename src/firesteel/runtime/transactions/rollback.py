@@ -59,7 +59,7 @@ def with_undo_log(run: Run, written: Sequence[int], streams: Sequence[Stream], *
 
     def transaction(*inputs: Any) -> tuple[Any, ...]:
         modes = Modes.current()
-        random = RandomState(streams)
+        random = RandomState(streams, inputs)
         tensors = [inputs[position] for position in written]
         backups = [Backup(each, with_values=not is_logged(each)) for each in tensors]
         undo_log = UndoLog(filter(is_logged, tensors))

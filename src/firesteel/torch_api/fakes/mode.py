@@ -118,6 +118,8 @@ class FakeMode(FakeTensorMode):
         if op is DEVICE:
             return META if self.in_kernel_invocation else args[0].fake_device
         kwargs = kwargs or {}
+        if kwargs.get("generator") is not None:  # which says nothing of the result, and would rule out a dry run
+            kwargs = {**kwargs, "generator": None}
         if self.forward_mode.takes(op, args, kwargs):
             return self.forward_mode.call(self, lambda op, *call: self._infer(op, types, *call), op, args, kwargs)
         return self._infer(op, types, args, kwargs)

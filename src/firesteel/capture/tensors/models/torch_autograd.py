@@ -35,7 +35,7 @@ from firesteel.runtime.autograd.derivative import Derivative, derivative, traced
 from firesteel.runtime.autograd.node import attach
 from firesteel.runtime.ops.transforms import autograd_grad
 from firesteel.support.interrupts import synchronous
-from firesteel.support.trees import map_leaves
+from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import operators
 from firesteel.torch_api.autograd import end_of_history, ends_of_history, is_observed, version
 from firesteel.torch_api.dispatch_modes import Intercepting
@@ -297,7 +297,8 @@ def checkpoint(tracer: TorchTracer, function: Value, /, *args: Value, **kwargs: 
     # Eager runs the function twice, and its effects with it.
     with without_effects(tracer, "a checkpointed function", [function, *args, *kwargs.values()]):
         result = tracer.run(tracer.call(function, args, kwargs))
-    if not repeats_draws and may_draw(graph, graph.ops[start:]):
+    has_generator = any(leaves(examples_of([(op.args, op.kwargs) for op in graph.ops[start:]]), torch.Generator))
+    if has_generator or (not repeats_draws and may_draw(graph, graph.ops[start:])):
         raise RunInCPython  # the backward pass draws other numbers, and advances the stream
     for op in graph.ops[start:]:
         op.meta["recompute"] = start + 1  # the number identifies this checkpoint

@@ -1,4 +1,4 @@
-"""The tensors and numbers that a graph takes from outside, and the symbols for their sizes."""
+"""The tensors, generators and numbers that a graph takes from outside, and the symbols for their sizes."""
 
 import math
 from collections import Counter
@@ -15,7 +15,7 @@ from firesteel.capture.interpreter.values import Known
 from firesteel.capture.tensors.recording.call_cache import CallCache
 from firesteel.capture.tensors.recording.dynamism import Dynamism, KeepsChanging, is_weight
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, scalars_in
-from firesteel.guards.kinds import Guard, Identical, Truth
+from firesteel.guards.kinds import Equals, Guard, Identical, Truth
 from firesteel.guards.sources import BinarySource, CallSource, FormulaSource, Source, literal
 from firesteel.runtime.cpu.binding import has_memory
 from firesteel.support.lines import Stack
@@ -48,6 +48,7 @@ class GraphInputs:
         self.dynamism = Dynamism(tracer.retrace)
         self.all: dict[RecordedOp, GraphInput] = {}
         self.tensors: dict[int, RecordedOp] = {}  # by the identity of the real tensor
+        self.generators: dict[Source, RecordedOp] = {}
         self.symbols: dict[Any, RecordedOp] = {}
         self.indices: dict[Any, RecordedOp] = {}  # the symbols of rolled loops, which no call gives
         self._numbers: dict[str, RecordedOp] = {}
@@ -168,6 +169,14 @@ class GraphInputs:
             if shape[dim] > 1 and stride:
                 extents[stride * shape[dim]] = strides[dim] * sizes[dim]
         return strides
+
+    def generator(self, value: Known) -> RecordedOp:
+        """Its example is a stand-in, so that nothing draws from the real one while tracing."""
+        if (op := self.generators.get(source := value.source)) is None:
+            self.env.guard(Equals(source.attribute("device"), literal(value.obj.device)))
+            op = self.generators[source] = RecordedOp.placeholder(torch.Generator(), self.tracer.stack())
+            self.all[op] = GraphInput(value.obj, source, value)
+        return op
 
     # Numbers
 

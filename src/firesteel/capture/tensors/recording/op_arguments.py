@@ -134,7 +134,9 @@ class OpArguments:
         if is_array(cls) and self._arrays:
             return self.convert(from_array(tracer, value))
         if isinstance(value, (Const, Known)):
-            if cls is torch.Generator or isinstance(value.obj, type):
+            if cls is torch.Generator:
+                return self._generator(value)
+            if isinstance(value.obj, type):
                 return env.constant(value)
             if isinstance(value.obj, enum.Enum):
                 member = env.constant(value)
@@ -151,6 +153,13 @@ class OpArguments:
         if type(argument) is RecordedOp and type(argument.example) in SYMBOLIC_TYPES:
             self.numbers.append(argument)
         return argument
+
+    def _generator(self, value: Const | Known) -> Any:
+        """A generator of the CPU is an input, so one graph serves them all. A user's back end gets a constant."""
+        graph = self.tracer.graph
+        if value.obj.device.type != "cpu" or callable(self.tracer.retrace.options.backend):
+            return self.tracer.env.constant(value)
+        return graph.inputs.generator(value if type(value) is Known else graph.known(value))
 
     def _numpy_scalar(self, value: Value) -> Any:
         assert isinstance(value, (Const, Known))
