@@ -99,7 +99,7 @@ def _copy_of(tensor: Tensor) -> Tensor:
 
 def check_writable(*tensors: Tensor) -> None:
     """Fail ahead of the first write where eager would refuse one. No guard tells these tensors apart."""
-    if any(tensor.is_inference() for tensor in tensors):
+    if not torch.is_inference_mode_enabled() and any(tensor.is_inference() for tensor in tensors):
         raise RuntimeError("an inference tensor is written outside inference mode")
 
 

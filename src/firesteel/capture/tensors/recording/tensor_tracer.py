@@ -97,7 +97,8 @@ class TensorRecorder(OpRecorder):
         def compile_with(options: Options) -> CompiledGraph:
             module = build_graph(placeholders, *outline(ops, results, options))
             module.meta["transformed"] = self.modes.follows_transforms
-            return backend(module, reals, options)
+            with self.modes.compiling(ops, is_ours=not callable(options.backend)):
+                return backend(module, reals, options)
 
         if self.modes.follows_transforms:
             self._require_transformable(ops, results, tensors)

@@ -142,8 +142,8 @@ class TracedModes:
             raise RunEagerly(f"{found} is active, and must see each operator", "Call the compiled code outside it.")
 
     def guard_modes(self) -> None:
-        """Guard all the state that decides what operators give."""
-        for reader in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype):
+        """Guard all the state that decides what operators give. Inference mode is left to `compiling`."""
+        for reader in (torch.is_grad_enabled, torch.get_default_dtype):
             self.initial(reader)
         if self.initial(any_autocast_enabled):
             for device in AUTOCAST_DEVICES:
@@ -166,6 +166,21 @@ class TracedModes:
         finally:
             for (reader, *which), setting in before:
                 WRITERS[reader](*which, setting)
+
+    @contextmanager
+    def compiling(self, ops: Sequence[RecordedOp], *, is_ours: bool) -> Iterator[None]:
+        """Set the real modes to those that a graph is compiled under.
+
+        Code made under `no_grad` serves inference mode too. It allocates its results and takes its views in the mode of
+        each call, and asks that mode before it writes an input. Where gradients are on, only one of the two records.
+        """
+        enables_gradients = any(op.target is set_grad_enabled and op.args[0] for op in ops)
+        if is_ours and not (self.initial(torch.is_grad_enabled) or enables_gradients or self.follows_transforms):
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+        else:
+            self.initial(torch.is_inference_mode_enabled)
+            yield
 
     def is_change(self, op: RecordedOp) -> bool:
         return op.target in CHANGES
