@@ -162,18 +162,18 @@ def _is_supported() -> bool:
     return not missing
 
 
-def _wrap(model: Any, options: Options, name: str | None = None) -> Any:
-    """Return the compiled wrapper of a model. Pickles of compiled models name this function."""
+def _wrap(model: Any, options: Options, name: str | None = None, whole: torch.nn.Module | None = None) -> Any:
+    """Return the compiled wrapper of a model, or of a part of `whole`. Pickles name this function."""
     if issubclass(type(model), Compiled):
         model = parts_of(model)[0]
     if isinstance(model, type) and issubclass(model, torch.nn.Module):  # as a class decorator
         model.forward = _wrap(model.forward, options, name)  # type: ignore[attr-defined]
         return model
     make = compiled_module if isinstance(model, torch.nn.Module) else CompiledFunction
-    return make(model, _dispatcher_for(model, options, name), _wrap)
+    return make(model, _dispatcher_for(model, options, name, whole), _wrap)
 
 
-def _dispatcher_for(model: Any, options: Options, name: str | None) -> dispatch.Dispatcher:
+def _dispatcher_for(model: Any, options: Options, name: str | None, whole: Any) -> dispatch.Dispatcher:
     """Return the model's dispatcher, so that compiling it twice with the same options shares the compiled code."""
     owner, function = (model.__self__, model.__func__) if type(model) is types.MethodType else (model, model)
     family = function.__code__ if type(function) is types.FunctionType else type(function)
@@ -187,7 +187,8 @@ def _dispatcher_for(model: Any, options: Options, name: str | None) -> dispatch.
     except synchronous(TypeError):  # it takes no weak reference, or a back end cannot be hashed
         known, key = {}, None
     if key not in known:
-        known[key] = dispatch.Dispatcher(name, id(family), options, _compiler_for(model, options, name))
+        compiler = _compiler_for(model if whole is None else whole, options, name)
+        known[key] = dispatch.Dispatcher(name, id(family), options, compiler)
     return known[key]
 
 

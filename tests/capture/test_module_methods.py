@@ -141,3 +141,91 @@ def test_a_function_stays_of_its_kind(name):
     others = [firesteel.compile(each) for each in (function, getattr(model, name), functools.partial(function, model))]
     for fast in (getattr(decorated, name), *others):
         assert [is_kind(fast) for is_kind in KINDS] == [is_kind(function) for is_kind in KINDS]
+
+
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(3, 3), nn.ReLU()) for _ in range(2))
+        self.memory = nn.GRU(3, 3)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def translate(self, x):
+        return self.layers[1][0](self(self.encoder(x)))
+
+    def pieces(self, x):
+        for layer in self.layers:
+            yield layer(x)
+
+    def run(self, action):
+        return action(self)
+
+
+@pytest.fixture
+def translator():
+    model, graphs = Translator(), Graphs()
+    before = [dict(vars(each)) for each in model.modules()]
+    yield model, graphs.compile(model), graphs
+    assert [vars(each).keys() for each in model.modules()] == [each.keys() for each in before]
+
+
+def test_the_submodules_that_a_method_calls_run_compiled(translator):
+    model, fast, graphs = translator
+    for calls in (3, 6, 9):
+        same(fast.translate(X), model.translate(X))
+        assert (len(graphs), graphs.calls) == (3, calls)
+    same(list(fast.pieces(X)), list(model.pieces(X)))
+    assert (len(graphs), graphs.calls) == (4, 11)
+
+
+def test_submodules_stay_eager_in_other_threads_and_inside_a_break(translator):
+    model, fast, graphs = translator
+    worker = threading.Thread(target=model.translate, args=(X,))
+    fast.run(lambda self: (worker.start(), worker.join()))
+    firesteel.disable(model.encoder)
+    same(fast.run(lambda self: self.encoder(X)), model.encoder(X))
+    assert graphs.calls == 0
+    del model.encoder.forward
+
+
+def test_code_that_was_compiled_outside_a_method_serves_inside_it(translator):
+    model, fast, graphs = translator
+    outside = graphs.compile(lambda x: model.encoder(x))
+    same([outside(X), fast.run(lambda self: outside(X)), outside(X)], [model.encoder(X)] * 3)
+    assert len(graphs) == 1
+
+
+def test_a_submodules_hooks_run_once_and_later_code_is_seen(translator):
+    model, fast, _ = translator
+    seen = []
+    with model.encoder.register_forward_hook(lambda module, args, result: seen.append(module)):
+        for _ in range(3):
+            fast.translate(X)
+    assert seen == [model.encoder] * 3
+    for _ in range(3):
+        fast(X)
+    model.layers[1]._compiled_call_impl = lambda x: X + 7
+    same([fast(X), fast.run(lambda self: self.layers[1](X))], [X + 7] * 2)
+    del model.layers[1]._compiled_call_impl
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+def test_a_copy_of_a_submodule_made_by_a_method_is_its_own(translator, clone):
+    _, fast, _ = translator
+    duplicate = fast.run(lambda self: clone(self.memory))  # whose `__getstate__` is not `Module`'s
+    duplicate.forward = lambda x: x * 5
+    same([duplicate(X), firesteel.compile(duplicate, backend="eager", fullgraph=True)(X)], [X * 5] * 2)
+
+
+def test_exclude_names_a_submodules_layers_from_the_top():
+    model = Translator().eval()
+    model.encoder = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    fast, before = firesteel.compile(model, quantize="int8", exclude="encoder.1"), firesteel.stats()
+    with torch.no_grad():
+        fast.run(lambda self: self.encoder(torch.randn(4, 64)))
+    assert (firesteel.stats() - before)["layers_quantized"] == 1

@@ -146,7 +146,11 @@ class Watcher:
         if (cls, name) in POINTERS:
             value = getattr(obj, name)
             return value is not None and self.watch(obj, unsafe.pointer_words(obj, value)) and self.identify(value, obj)
-        return self._lookup(cls, "__getattribute__") in DEFAULT_GETTERS and self._field(obj, name)
+        if self._lookup(cls, "__getattribute__") not in DEFAULT_GETTERS:
+            return False
+        if issubclass(cls, torch.nn.Module) and vars(torch.nn.Module).get(name, cls) is self._lookup(cls, name) is None:
+            return self._field(obj, "__dict__")  # which has the attribute, or leaves it to the class's None
+        return self._field(obj, name)
 
     def _field(self, obj: Any, name: str) -> bool:
         cls = type(obj)

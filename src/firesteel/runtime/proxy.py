@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import sys
 import types
@@ -15,11 +16,11 @@ from torch.autograd import profiler
 
 from firesteel.errors import FiresteelError, drop_own_frames
 from firesteel.guards.helpers import transient_dicts
-from firesteel.options import Options
 from firesteel.runtime import dispatch
 from firesteel.runtime.dispatch import Dispatcher
+from firesteel.runtime.submodules import Plan, Submodules, call_whole, current_plan
 
-Wrap = Callable[[Any, Options], Any]
+Wrap = Callable[..., Any]  # of a model and its options, and perhaps its name and the module that it is a part of
 
 _NEVER_CALL_FORWARD = ("torch.nn.modules.module", "torch.nn.modules.container")  # but for `__call__`
 # CPython looks these up on the type, so the proxy's type must have those that the user's class has.
@@ -147,7 +148,8 @@ class Method:
             result = function(module, *args, **kwargs)
         else:
             redirector = _redirector_of(proxy)
-            result = redirector.resumed(redirector.call(function, module, *args, **kwargs))
+            call = functools.partial(redirector.call, redirector.submodules.plan(function))
+            result = _resumed(call, call(function, module, *args, **kwargs))
         return proxy if result is module else result
 
     def __getattribute__(self, name: str) -> Any:
@@ -195,13 +197,19 @@ def compiled_module(module: Any, dispatcher: Dispatcher, wrap: Wrap) -> Any:
         _proxy_types[cls] = _ProxyType(cls.__name__, (CompiledModule,), namespace)
     proxy: Any = object.__new__(_proxy_types[cls])
     _PARTS.__set__(proxy, (module, dispatcher, wrap))
-    _REDIRECTOR.__set__(proxy, Redirector(module, lambda forward: wrap(forward, dispatcher.options)))
+
+    def compile_part(part: Any, path: str) -> Any:
+        options = dataclasses.replace(dispatcher.options, fullgraph=False)  # which is a claim about `forward`
+        return wrap(part, options, f"{dispatcher.name}.{path}", module)
+
+    submodules = Submodules(module, compile_part, lambda each: issubclass(type(each), Compiled))
+    _REDIRECTOR.__set__(proxy, Redirector(module, lambda forward: wrap(forward, dispatcher.options), submodules))
     return proxy
 
 
 # A module's own methods, such as `generate`, run with the real module as `self`, so nothing that they ask of it can
 # differ from eager. For as long as one runs, the module's `forward` is a redirect that leads to compiled code in that
-# thread or task, and in no other.
+# thread or task, and in no other. `submodules.py` does the same for its parts.
 
 COPIERS = ("__getstate__", "_replicate_for_data_parallel")  # each copies the module's `__dict__`
 _NAMES = ("forward", *COPIERS)
@@ -221,9 +229,9 @@ class ForwardRedirect:
         self.users: list[None] = []  # a count that threads can share
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        active = _active.get()
-        forward = active[1].compiled(self.__wrapped__) if active and active[0] is self else self.__wrapped__
-        return forward(*args, **kwargs)
+        if (active := _active.get()) and active[0] is self:
+            return call_whole(active[1].compiled(self.__wrapped__), args, kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
@@ -263,9 +271,10 @@ def _restore(attributes: dict[str, Any], displaced: dict[str, Any]) -> None:
 class Redirector:
     """Installs the redirect around calls of one module's methods, and keeps the compiled `forward` between them."""
 
-    __slots__ = ("_compile", "_compiled", "_redirect", "_module")
+    __slots__ = ("_compile", "_compiled", "_module", "_redirect", "submodules")
 
-    def __init__(self, module: Any, compile: Callable[[Any], Any]) -> None:
+    def __init__(self, module: Any, compile: Callable[[Any], Any], submodules: Submodules) -> None:
+        self.submodules = submodules
         self._module = module
         self._compile = compile
         self._compiled: Any = None
@@ -276,35 +285,39 @@ class Redirector:
             last = self._compiled = self._compile(forward)
         return last
 
-    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Call with the redirect in place."""
+    def call(self, plan: Plan, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call with the redirects in place."""
         attributes = self._module.__dict__
         if type(redirect := attributes.get("forward")) is not ForwardRedirect:
             redirect = self._redirect
             is_plain = redirect is not None and not redirect.displaced and attributes.keys().isdisjoint(_NAMES)
             if redirect is None or not is_plain or redirect.__wrapped__ != self._module.forward:
                 redirect = self._redirect = ForwardRedirect(self._module)
-        token = _active.set((redirect, self))
+        token, plan_token = _active.set((redirect, self)), current_plan.set(plan)
         try:
             redirect.users.append(None)
             if attributes.get("forward") is not redirect:
                 transient_dicts.add(id(attributes))
                 attributes.update(redirect.copiers, forward=redirect)
+            self.submodules.install(plan)
             return function(*args, **kwargs)
         finally:
             _active.reset(token)
+            current_plan.reset(plan_token)
             del redirect.users[-1:]
             if not redirect.users:
                 _restore(attributes, redirect.displaced)
                 transient_dicts.discard(id(attributes))
+                self.submodules.remove()
 
-    def resumed(self, result: Any) -> Any:
-        """Return a method's result. A generator or coroutine is wrapped, so that its body has the redirect too."""
-        if (wrapper := _RESUMABLE.get(type(result))) is None:
-            return result
-        wrapped = wrapper(self.call, result)
-        wrapped.__name__, wrapped.__qualname__ = result.__name__, result.__qualname__
-        return wrapped
+
+def _resumed(call: Callable[..., Any], result: Any) -> Any:
+    """Return a method's result. A generator or coroutine is wrapped, so that its body has the redirects too."""
+    if (wrapper := _RESUMABLE.get(type(result))) is None:
+        return result
+    wrapped = wrapper(call, result)
+    wrapped.__name__, wrapped.__qualname__ = result.__name__, result.__qualname__
+    return wrapped
 
 
 @types.coroutine

@@ -21,7 +21,8 @@ from firesteel.capture.tensors.recording.op_arguments import is_tensor, op_of
 from firesteel.capture.tensors.recording.operator_calls import call_now, record, run_in_cpython
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.helpers import next_count
-from firesteel.guards.kinds import Equals
+from firesteel.guards.kinds import Equals, Truth
+from firesteel.runtime.submodules import SLOT, CallRedirect
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import check, pack_padded, private
 
@@ -52,9 +53,28 @@ MODULE_CALLS = _unless_patched(_CALL)
 
 def call_module(tracer: TorchTracer, module: Value, /, *args: Value, **kwargs: Value) -> Outcome:
     """Trace a module's call. `capture/blocks/` has the model, which comes here unless it can replay another's."""
-    if type(module) is not Known or not _only_calls_forward(tracer, module):
+    if type(module) is not Known or not _has_no_code_of_its_own(tracer, module):
         return tracer.as_written(_CALL, module, *args, **kwargs)
-    return tracer.call(tracer.attribute(module, "forward"), args, kwargs)
+    name = "forward" if _only_calls_forward(tracer, module) else "_call_impl"
+    tracer.env.guard(Truth(module.source.attribute(SLOT), False))  # which a `CallRedirect` passes too
+    return tracer.call(tracer.attribute(module, name), args, kwargs)
+
+
+@models(CallRedirect.__call__)
+def call_redirect(tracer: TorchTracer, redirect: Value, /, *args: Value, **kwargs: Value) -> Outcome:
+    caller = next(frame for frame in reversed(tracer.frames) if not frame.is_own)
+    return tracer.call(tracer.attribute(caller.slots[0], "_call_impl"), args, kwargs)
+
+
+def _has_no_code_of_its_own(tracer: TorchTracer, module: Known) -> bool:
+    """Tell whether `Module.compile` has left it alone."""
+    env, cls = tracer.env, tracer.env.type_of(module)
+    if type(tracer.class_attribute(cls, "__getattribute__")) is not Const:
+        return False
+    default = tracer.class_attribute(cls, SLOT)
+    if default is None or not env.is_object(default, None):
+        return False
+    return type(vars(module.obj).get(SLOT)) in (type(None), CallRedirect)
 
 
 def _only_calls_forward(tracer: TorchTracer, module: Known) -> bool:
@@ -64,11 +84,7 @@ def _only_calls_forward(tracer: TorchTracer, module: Known) -> bool:
         found = attributes.on_object(tracer, module, name)
         return found if isinstance(found, Value) else None
 
-    if type(tracer.class_attribute(env.type_of(module), "__getattribute__")) is not Const:
-        return False
-    compiled = stored("_compiled_call_impl")
-    method = stored("_call_impl")
-    if compiled is None or not env.is_object(compiled, None) or type(method) is not Virtual:
+    if type(method := stored("_call_impl")) is not Virtual:
         return False
     function = method.fields.get("__func__")
     if type(function) is not Known or function.obj is not _CALL_IMPL:
