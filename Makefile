@@ -19,7 +19,7 @@ CHECKS ?= threads stalls variants encoder latency
 LOWBIT ?= build/lowbit
 
 .PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix bench
-.PHONY: bench-breadth bench-serving bench-lowbit test-operators test-derivatives fuzz soak
+.PHONY: bench-breadth bench-operators bench-serving bench-lowbit test-operators test-derivatives fuzz soak
 .PHONY: test-cpython test-neon test-triton test-torchao test-gpu bench-gpu bench-torchao
 
 help:  ## list the targets
@@ -120,6 +120,9 @@ bench-breadth: setup  ## time everyday jobs against eager; ONLY=jacobians picks 
 
 bench-serving: $(VENV)/.bench  ## concurrent callers, stalls, variants and latency; CHECKS="threads stalls" picks some
 	status=0; for check in $(CHECKS); do $(BIN)/python benchmarks/serving.py $$check || status=1; done; exit $$status
+
+bench-operators: setup  ## time each lowered operator against ATen; ONLY=pooling picks rows, ARGS="--threads 1 --all"
+	$(BIN)/python benchmarks/operators.py $(if $(ONLY),--only '$(ONLY)') $(ARGS)
 
 # These get a folder of their own, since transformers imports scipy and scikit-learn wherever it finds them.
 $(VENV)/.lowbit: | $(VENV)/.bench
