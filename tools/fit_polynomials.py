@@ -21,6 +21,10 @@ def erf_root(x):
     return mp.erfc(x) ** (-1 / mp.mpf(8))
 
 
+def stirling_rest(x):
+    return x * (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2)
+
+
 # name: (what it approximates, the function, the weight that makes its error relative, interval, degrees)
 FITS = {
     "EXPM1": (
@@ -65,6 +69,27 @@ FITS = {
         (1e-9, None),
         (8, 21),
     ),
+    "LOG_TAIL": (
+        "(2 * atanh(s) / s - 2 - 2 * z / 3) / z**2, with z = s**2",
+        lambda z: (2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 2 - 2 * z / 3) / z**2,
+        lambda z: z**2 / 2,
+        (1e-9, 0.0295),
+        (None, 6),
+    ),
+    "LGAMMA": (
+        "lgamma(2 + t) / t",
+        lambda t: mp.loggamma(2 + t) / t,
+        lambda t: t / mp.loggamma(2 + t),
+        (-0.7501, 0.2501),
+        (8, 18),
+    ),
+    "STIRLING": (
+        "x * (lgamma(x) - (x - 1/2) * log(x) + x - log(2 * pi) / 2), in w = 1 / x**2",
+        lambda w: stirling_rest(1 / mp.sqrt(w)),
+        lambda w: w,
+        (1e-9, 1 / 64),
+        (1, 5),
+    ),
 }
 ERF_REACHES_ONE = (4.0, 6.0)
 
@@ -96,6 +121,8 @@ def main():
     for name, (meaning, function, weight, (low, high), degrees) in FITS.items():
         print(f"\n# {meaning}\n{name} = {{")
         for dtype, degree, end in zip(("float32", "float64"), degrees, ERF_REACHES_ONE):
+            if degree is None:
+                continue
             coefficients, error = remez(function, weight, mp.mpf(low), mp.mpf(high or end), degree)
             print(f"{name} {dtype}: relative error {float(error):.1e}", file=sys.stderr)
             single = lambda number: f"{struct.unpack('f', struct.pack('f', number))[0]:.9g}"

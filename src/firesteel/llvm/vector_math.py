@@ -13,10 +13,14 @@ from typing import NamedTuple
 import torch
 
 from firesteel.llvm import polynomials
-from firesteel.llvm.ir_builder import IRBuilder
-from firesteel.llvm.ssa import SSAValue
+from firesteel.llvm.ir_builder import IRBuilder, outlined
+from firesteel.llvm.ssa import PointerValue, SSAValue
 
 LN2 = math.log(2)
+TWO_THIRDS = 2 / 3, 2.0**-53 / 3
+STIRLING_FROM = 8  # where that series takes over from the recurrence of the gamma function
+
+Pair = tuple[SSAValue, SSAValue]  # a double-word number: a float, and what rounding took from it
 
 
 class FloatFormat(NamedTuple):
@@ -24,6 +28,8 @@ class FloatFormat(NamedTuple):
     fraction_bits: int
     bias: int
     ln2: tuple[float, float]  # constants as sums of floats
+    log10_of_2: tuple[float, float]
+    log10_of_e: tuple[float, float]
     pi: tuple[float, float, float]
     reducible: float  # up to here, those parts of pi are enough
     saturated: float  # from here on, erf is 1
@@ -37,10 +43,12 @@ class FloatFormat(NamedTuple):
 FORMATS = {
     torch.float32: FloatFormat(
         torch.int32, 23, 127, (0.6931471824645996, -1.904654323148236e-09),
+        (0.3010300099849701, -1.4320988924509948e-08), (0.4342944920063019, -1.0103050052231684e-08),
         (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15), 1e5, 4.0,
     ),
     torch.float64: FloatFormat(
         torch.int64, 52, 1023, (0.6931471805599453, 2.3190468138462996e-17),
+        (0.3010299956639812, -2.8037281277851704e-18), (0.4342944819032518, 1.098319650216765e-17),
         (3.141592653589793, 1.2246467991473532e-16, -2.9947698097183397e-33), 1e12, 6.0,
     ),
 }  # fmt: skip
@@ -120,9 +128,18 @@ def log2(x: SSAValue) -> SSAValue:
 
 
 def log10(x: SSAValue) -> SSAValue:
-    if x.dtype == torch.float64:  # only the library is exact at every power of ten, which `floor` often follows
-        return library("log10", x)
-    return (log(x.to(torch.float64)) * math.log10(math.e)).to(x.dtype)
+    """Nearly always rounded correctly, so exact at each power of ten, which `floor` often follows."""
+    b, form = x.builder, FORMATS[x.dtype]
+    factor, (high, low) = form.log10_of_e, form.log10_of_2
+    power, f = _log_argument(x)
+    s, s_low = _atanh_argument(f)
+    z = s * s
+    rest = b.fma(z * s, horner(z, polynomials.LOG[x.dtype]), s_low + s_low)
+    part, part_low = _exact_product(s + s, factor[0])
+    whole, whole_low = _exact_product(power, high)
+    total, lost = _exact_sum(whole, part)
+    small = b.fma(rest, factor[0], b.fma(s + s, factor[1], part_low)) + b.fma(power, low, whole_low)
+    return _log_edges(x, total + (lost + small))
 
 
 def log1p(x: SSAValue) -> SSAValue:
@@ -137,7 +154,7 @@ def sin(x: SSAValue) -> SSAValue:
     shifted = b.fma(size, 1 / math.pi, form.rounder)
     result = _reduced_sin(size, shifted - form.rounder, shifted)
     sign = x.view(form.integer) & torch.iinfo(form.integer).min
-    return _redo_in_libm("sin", (result.view(form.integer) ^ sign).view(x.dtype), size > form.reducible, x)
+    return _redo_large(sin, (result.view(form.integer) ^ sign).view(x.dtype), x)
 
 
 def cos(x: SSAValue) -> SSAValue:
@@ -145,7 +162,7 @@ def cos(x: SSAValue) -> SSAValue:
     shifted = b.fma(size, 1 / math.pi, 0.5) + form.rounder
     result = _reduced_sin(size, shifted - form.rounder - 0.5, shifted)
     exact = b.select(size < 2.0 ** -(form.fraction_bits // 2 + 2), 1.0, result)
-    return _redo_in_libm("cos", exact, size > form.reducible, x)
+    return _redo_large(cos, exact, x)
 
 
 def atan2(y: SSAValue, x: SSAValue) -> SSAValue:
@@ -179,11 +196,58 @@ def acosh(x: SSAValue) -> SSAValue:
 
 
 def hypot(x: SSAValue, y: SSAValue) -> SSAValue:
-    if x.dtype == torch.float64:
-        return library("hypot", x, y)
+    """The squares neither overflow nor vanish in a wider type, or else after scaling by a power of two."""
     b, wide_x, wide_y = x.builder, x.to(torch.float64), y.to(torch.float64)
-    result = b.elementwise("sqrt", b.fma(wide_x, wide_x, wide_y * wide_y)).to(x.dtype)
+    length = lambda p, q: b.elementwise("sqrt", b.fma(p, p, q * q))
+    if x.dtype == torch.float32:
+        result = length(wide_x, wide_y).to(x.dtype)
+    else:
+        size = b.max(abs(x), abs(y))
+        scale = lambda by: b.select(size > 2.0**500, 1 / by, b.select(size < 2.0**-400, by, b.value(1.0, x.dtype)))
+        result = length(x * scale(2.0**600), y * scale(2.0**600)) * scale(2.0**-600)
     return b.select(abs(x).eq(math.inf) | abs(y).eq(math.inf), math.inf, result)
+
+
+def nextafter(x: SSAValue, y: SSAValue) -> SSAValue:
+    b, integer = x.builder, FORMATS[x.dtype].integer
+    x, y = b.alike(x, y)
+    bits = x.view(integer)
+    moved = b.select((x < y) ^ (x > 0.0), bits - 1, bits + 1)
+    least = y.view(integer) & torch.iinfo(integer).min | 1
+    result = b.select(x.eq(y), y, b.select(x.eq(0.0), least, moved).view(x.dtype))
+    return b.select(x.ne(x) | y.ne(y), x + y, result)
+
+
+def lgamma(x: SSAValue) -> SSAValue:
+    """Negative arguments are reflected. Near the zeros that lie among them, the two terms would cancel."""
+    b, size, is_reflected = x.builder, abs(x), x <= -0.75
+    direct = _lgamma_to_the_right(b.select(is_reflected, size, x))
+    result = b.variable(direct)
+    with b.when(b.any(is_reflected)):
+        angle = abs(size - b.elementwise("roundeven", size)) * math.pi
+        z = angle * angle
+        sine = b.fma(horner(z, polynomials.SIN[x.dtype]) * z, angle, angle)
+        reflected = b.select(sine > 0.0, -log(size * sine * (1 / math.pi)) - direct, math.inf)
+        cancels = is_reflected & (abs(reflected) < b.max(direct * 0.5, 0.75))
+        result.value = _redo_in_libm("lgamma", b.select(is_reflected, reflected, direct), cancels, x)
+    return result.value
+
+
+def _lgamma_to_the_right(x: SSAValue) -> SSAValue:
+    """Above -0.75. A small `x` is moved by whole steps to within reach of a polynomial about the zero at 2."""
+    b = x.builder
+    steps = b.elementwise("ceil", x - 0.25)
+    t = x - steps
+    factors = b.select(steps < 1.0, abs(b.fma(x, x, x)), b.select(steps.eq(2.0), 1.0, x))
+    factors = b.select(steps > 2.0, t + 2.0, factors)
+    for step in range(3, STIRLING_FROM):
+        factors = b.select(steps > float(step), factors * (t + float(step)), factors)
+    is_large = x > float(STIRLING_FROM)
+    logarithm = log(b.select(is_large, x, factors))
+    small = b.fma(t, horner(t, polynomials.LGAMMA[x.dtype]), b.select(steps < 2.0, -logarithm, logarithm))
+    inverse = 1.0 / x
+    rest = b.fma(horner(inverse * inverse, polynomials.STIRLING[x.dtype]), inverse, (math.log(math.tau) - 1) / 2)
+    return b.select(is_large, b.fma(x - 0.5, logarithm - 1.0, rest), small)
 
 
 def fmod(x: SSAValue, y: SSAValue) -> SSAValue:
@@ -197,10 +261,11 @@ def fmod(x: SSAValue, y: SSAValue) -> SSAValue:
 
 
 def power(x: SSAValue, y: SSAValue) -> SSAValue:
-    if x.dtype == torch.float64:
-        return library("pow", x, y)
     b = x.builder
-    size = exp(log(abs(x).to(torch.float64)) * y.to(torch.float64)).to(x.dtype)
+    if x.dtype == torch.float64:
+        size = _exp_of_product(_double_word_log(abs(x)), y)
+    else:
+        size = exp(log(abs(x).to(torch.float64)) * y.to(torch.float64)).to(x.dtype)
     is_whole = b.elementwise("trunc", y).eq(y)
     is_odd = is_whole & b.elementwise("trunc", y * 0.5).ne(y * 0.5)
     result = b.select(is_odd, b.elementwise("copysign", size, x), size)
@@ -208,32 +273,89 @@ def power(x: SSAValue, y: SSAValue) -> SSAValue:
     return b.select(y.eq(0.0) | x.eq(1.0) | (x.eq(-1.0) & abs(y).eq(math.inf)), 1.0, result)
 
 
-def library(name: str, *operands: SSAValue) -> SSAValue:
-    """Call the C library, lane by lane."""
-    values = operands[0].builder.alike(*operands)
-    b, dtype, lanes = values[0].builder, values[0].dtype, values[0].lanes
-    symbol = name + "f" * (dtype == torch.float32)
+def _double_word_log(x: SSAValue) -> Pair:
+    """The logarithm of a float64, to about 64 bits: a power magnifies its error by up to 745."""
+    b, (high, low) = x.builder, FORMATS[x.dtype].ln2
+    power, f = _log_argument(x)
+    s, s_low = _atanh_argument(f)
+    z, z_low = _exact_product(s, s)
+    cube, cube_low = _exact_product(z, s)
+    third, third_low = _exact_product(cube, TWO_THIRDS[0])
+    rest = b.fma(cube, b.fma(z, horner(z, polynomials.LOG_TAIL[x.dtype]), TWO_THIRDS[1]), third_low)
+    rest = b.fma(b.fma(z_low, s, cube_low), TWO_THIRDS[0], b.fma(horner(z, (2.0, 2.0, 2.0)), s_low, rest))
+    whole, whole_low = _exact_product(power, high)
+    part, part_low = _exact_sum(s + s, third)
+    total, lost = _exact_sum(whole, part)
+    total, lost = _exact_sum(total, (b.fma(power, low, whole_low) + lost) + (part_low + rest))
+    return _log_edges(x, total), lost
 
-    def each_lane(inner: IRBuilder) -> None:
-        rows = [inner.pointer_parameter(dtype) for _ in values]
-        with inner.loop(0, inner.parameter()) as lane:
-            arguments = [inner.load(row + lane) for row in rows]
-            inner.store(rows[0] + lane, inner.call_for(dtype, symbol, *arguments, declare=True))
 
-    rows = [b.stack(dtype, lanes) for _ in values]
-    for row, value in zip(rows, values):
-        b.store(row, value)
-    b.call(b.subroutine(symbol, each_lane, symbol), *rows, lanes)
-    return b.load(rows[0], lanes)
+def _exp_of_product(x: Pair, y: SSAValue) -> SSAValue:
+    """Only the last addition loses a noticeable part of a unit, so a result that is representable is exact."""
+    b, form = y.builder, FORMATS[y.dtype]
+    limit = (form.bias + form.fraction_bits + 3) * LN2
+    product, product_low = _exact_product(x[0], y)
+    product_low = b.select(abs(product) < limit, b.fma(x[1], y, product_low), 0.0)
+    product = _clamp(product, limit)
+    shifted = b.fma(product, 1 / LN2, form.rounder)
+    n = shifted - form.rounder
+    r, r_low = _exact_sum(b.fma(n, -form.ln2[0], product), b.fma(n, -form.ln2[1], product_low))
+    linear, lost = _exact_sum(b.value(1.0, y.dtype), r)
+    return _scaled(linear + b.fma(r * r, horner(r, polynomials.EXPM1[y.dtype]), b.fma(r_low, linear, lost)), shifted)
+
+
+def _exact_product(x: SSAValue, y: SSAValue | float) -> Pair:
+    return x * y, x.builder.fma(x, y, -(x * y))
+
+
+def _exact_sum(larger: SSAValue, smaller: SSAValue) -> Pair:
+    total = larger + smaller
+    return total, (larger - total) + smaller
 
 
 def _redo_in_libm(name: str, result: SSAValue, is_hard: SSAValue, *operands: SSAValue) -> SSAValue:
-    """Let the library redo the rare lanes that are beyond an algorithm."""
-    b = result.builder
+    """Let the C library redo the rare lanes that are beyond an algorithm, and those alone."""
+    b, dtype, lanes = result.builder, result.dtype, result.lanes
+    symbol = name + "f" * (dtype == torch.float32)
+
+    def each_lane(inner: IRBuilder) -> None:
+        flags = inner.pointer_parameter(torch.bool)
+        results, *rows = [inner.pointer_parameter(dtype) for _ in (result, *operands)]
+        with inner.loop(0, inner.parameter()) as lane, inner.when(inner.load(flags + lane)):
+            arguments = [inner.load(row + lane) for row in rows]
+            inner.store(results + lane, inner.call_for(dtype, symbol, *arguments, declare=True))
+
     patched = b.variable(result)
     with b.when(b.any(is_hard), rarely=True):
-        patched.value = b.select(is_hard, library(name, *operands), result)
+        rows = [_spilled(b.splat(each, lanes)) for each in (is_hard, result, *operands)]
+        b.call(b.subroutine(symbol, each_lane, symbol), *rows, lanes)
+        patched.value = b.load(rows[1], lanes)
     return patched.value
+
+
+def _redo_large(function: Callable[[SSAValue], SSAValue], result: SSAValue, x: SSAValue) -> SSAValue:
+    """Redo the sine or cosine of what is too large to reduce: a float32 in float64, and that in the library."""
+    b, is_large = x.builder, abs(x) > FORMATS[x.dtype].reducible
+    if x.dtype == torch.float64:
+        return _redo_in_libm(function.__name__, result, is_large, x)
+    patched = b.variable(result)
+    with b.when(b.any(is_large), rarely=True):
+        _in_float64(b, row := _spilled(x), function=function, lanes=x.lanes)
+        patched.value = b.select(is_large, b.load(row, x.lanes), result)
+    return patched.value
+
+
+@outlined
+def _in_float64(b: IRBuilder, row: PointerValue, *, function: Callable[[SSAValue], SSAValue], lanes: int) -> None:
+    step = min(lanes, b.machine.lanes(torch.float64))
+    with b.loop(0, lanes, step) as first:
+        b.store(row + first, function(b.load(row + first, step).to(torch.float64)))
+
+
+def _spilled(value: SSAValue) -> PointerValue:
+    row = value.builder.stack(value.dtype, value.lanes)
+    value.builder.store(row, value)
+    return row
 
 
 def _other_leg(x: SSAValue) -> SSAValue:
@@ -262,9 +384,12 @@ def _reduce_by_ln2(x: SSAValue) -> tuple[SSAValue, SSAValue]:
 
 
 def _scaled_exp(shifted: SSAValue, r: SSAValue) -> SSAValue:
-    """`exp(r) * 2**n`, where `shifted` is `n + rounder`. Scaling rounds once, even where the result is subnormal."""
-    b, form = r.builder, FORMATS[r.dtype]
-    x = horner(r, (1.0, 1.0, *polynomials.EXPM1[r.dtype]))
+    return _scaled(horner(r, (1.0, 1.0, *polynomials.EXPM1[r.dtype])), shifted)
+
+
+def _scaled(x: SSAValue, shifted: SSAValue) -> SSAValue:
+    """`x * 2**n`, where `shifted` is `n + rounder`. It rounds once, even where the result is subnormal."""
+    b, form = x.builder, FORMATS[x.dtype]
     if "avx512f" in b.machine.features and x.lanes >= b.machine.lanes(x.dtype):
         return _scale_at_once(x, shifted - form.rounder)
     both = shifted.view(form.integer)  # the sum of two factors' exponents, under bits that are shifted out
@@ -297,17 +422,29 @@ def _power_of_two(shifted: SSAValue) -> SSAValue:
     return ((shifted.view(form.integer) - form.bias) << form.fraction_bits).view(shifted.dtype)
 
 
-def _log_parts(x: SSAValue) -> tuple[SSAValue, SSAValue]:
-    """`n` and `log(m)`, where `x = m * 2**n` and `m` is within a factor of sqrt(2) from 1."""
+def _log_argument(x: SSAValue) -> Pair:
+    """`n` and `f`, where `x = (1 + f) * 2**n` and `1 + f` is within a factor of sqrt(2) from 1."""
     b, form = x.builder, FORMATS[x.dtype]
     is_subnormal = x < torch.finfo(x.dtype).tiny
     bits = b.select(is_subnormal, x * 2.0**64, x).view(form.integer)
     n = (bits - b.value(math.sqrt(0.5), x.dtype).view(form.integer)) >> form.fraction_bits
-    f = (bits - (n << form.fraction_bits)).view(x.dtype) - 1.0
+    power = n.to(torch.int32).to(x.dtype)
+    return b.select(is_subnormal, power - 64.0, power), (bits - (n << form.fraction_bits)).view(x.dtype) - 1.0
+
+
+def _log_parts(x: SSAValue) -> Pair:
+    """That `n`, and `log(1 + f)`."""
+    b, (power, f) = x.builder, _log_argument(x)
     s = f / (f + 2.0)
     z = s * s
-    power = n.to(torch.int32).to(x.dtype)
-    return b.select(is_subnormal, power - 64.0, power), b.fma(b.fma(z, horner(z, polynomials.LOG[z.dtype]), -f), s, f)
+    return power, b.fma(b.fma(z, horner(z, polynomials.LOG[z.dtype]), -f), s, f)
+
+
+def _atanh_argument(f: SSAValue) -> Pair:
+    """`s = f / (f + 2)`, for which `log(1 + f) = 2 * atanh(s)`."""
+    b, inverse = f.builder, 1.0 / (f + 2.0)
+    s = f * inverse
+    return s, b.fma(-s, f, b.fma(s, -2.0, f)) * inverse
 
 
 def _log_edges(x: SSAValue, result: SSAValue) -> SSAValue:
@@ -328,8 +465,8 @@ def _reduced_sin(x: SSAValue, multiple: SSAValue, shifted: SSAValue) -> SSAValue
 
 
 VECTORIZED: Mapping[str, Callable[..., SSAValue]] = {
-    **{each.__name__: each for each in (exp, exp2, expm1, log, log2, log10, log1p, erf, erfc, hypot, fmod)},
-    **{each.__name__: each for each in (sin, cos, atan2, sinh, cosh, tanh, asinh, acosh, atanh)},
+    **{each.__name__: each for each in (exp, exp2, expm1, log, log2, log10, log1p, erf, erfc, lgamma, hypot, fmod)},
+    **{each.__name__: each for each in (sin, cos, atan2, sinh, cosh, tanh, asinh, acosh, atanh, nextafter)},
     "tan": lambda x: sin(x) / cos(x),
     "asin": lambda x: atan2(x, _other_leg(x)),
     "acos": lambda x: atan2(_other_leg(x), x),

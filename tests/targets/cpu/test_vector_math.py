@@ -36,6 +36,7 @@ BOUNDS = {
     "sinh": (2.5, 2.5),
     "cosh": (2.0, 2.0),
     "tanh": (2.5, 2.5),
+    "lgamma": (6.0, 6.0),
 }
 FLOATS = [torch.float32, torch.float64]
 EDGES = [0.0, 1.0, 2.0, 3.0, 0.5, math.inf, math.nan, 1e-45, 1e-40, 1e-20, 1e20, 3e38, 88.7, 89.0, 103.9, 104.0, 150.0]
@@ -54,7 +55,8 @@ def arguments(dtype, count):
     bits = torch.randint(256, (count * dtype.itemsize,), dtype=torch.uint8, generator=generator).view(dtype)
     near_zeros = (torch.arange(count, dtype=torch.float64) * 37 * math.pi / 2).to(dtype)
     edges = torch.tensor(EDGES + DOUBLE_EDGES, dtype=dtype)
-    return torch.cat([*normal, bits, near_zeros, edges, -edges])
+    quarters = torch.arange(-40, 40, dtype=dtype) / 4  # where the pieces of `lgamma` meet
+    return torch.cat([*normal, bits, near_zeros, edges, -edges, quarters])
 
 
 def float32_error(name, x, result):
@@ -69,6 +71,7 @@ def float32_error(name, x, result):
 
 def float64_error(name, x, result):
     special = {"exp2": lambda x: mpmath.power(2, x), "log2": lambda x: mpmath.log(x, 2)}
+    special["lgamma"] = lambda x: mpmath.loggamma(x).real
     function, worst = special.get(name) or getattr(mpmath, name), 0.0
     with mpmath.workprec(120):
         for argument, got, eager in zip(x.tolist(), result.tolist(), getattr(torch, name)(x).tolist()):
@@ -126,6 +129,40 @@ def test_functions_of_two_arguments(dtype):
         expected, info = getattr(torch, name)(x.double(), y.double()).to(dtype), torch.finfo(dtype)
         torch.testing.assert_close(result, expected, rtol=2 * info.eps, atol=info.tiny * info.eps, equal_nan=True)
         assert ((result.signbit() == expected.signbit()) | expected.isnan()).all()
+
+
+def test_float64_powers_are_accurate_up_to_overflow_and_exact_where_they_can_be():
+    run = load(pointwise_program(["pow"], torch.float64, arity=2))
+    x = arguments(torch.float64, 150).abs()
+    y = (
+        torch.linspace(-744, 709, len(x), dtype=x.dtype)[torch.randperm(len(x), generator=torch.manual_seed(0))]
+        / x.log()
+    )
+    with mpmath.workprec(120):
+        for base, exponent, got in zip(x.tolist(), y.tolist(), *(each.tolist() for each in run(len(x), x, y))):
+            if 0 < base < math.inf and base != 1:
+                exact = mpmath.power(base, exponent)
+                assert abs(got - exact) <= math.ulp(float(exact)), (base, exponent)
+    whole = [(base, n, base**n) for base in range(-300, 300) for n in range(54) if abs(base**n) <= 2**53]
+    whole += [(base * base, 1.5, base**3) for base in range(2000)] + [(2, n, 2.0**n) for n in range(-1074, 1024)]
+    x, y, expected = torch.tensor(whole, dtype=torch.float64).T.contiguous()
+    assert torch.equal(*run(len(x), x, y), expected)
+
+
+@pytest.mark.parametrize(("dtype", "reach"), [(torch.float32, 37), (torch.float64, 307)], ids=str)
+def test_log10_is_exact_at_each_power_of_ten(dtype, reach):
+    x = torch.tensor([float(f"1e{n}") for n in range(-reach, reach + 2)], dtype=dtype)
+    assert compiled(dtype)(x)["log10"].tolist() == list(range(-reach, reach + 2))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_nextafter_is_exact_and_hypot_neither_overflows_nor_vanishes(dtype):
+    edges = torch.tensor(EDGES + DOUBLE_EDGES + [torch.finfo(dtype).max, 1e-160, 1e160], dtype=dtype)
+    x, y = torch.cartesian_prod(torch.cat([edges, -edges]), torch.cat([edges, -edges])).T.contiguous()
+    following, length = load(pointwise_program(["nextafter", "hypot"], dtype, arity=2))(len(x), x, y)
+    assert list(map(repr, following.tolist())) == list(map(repr, x.nextafter(y).tolist()))
+    expected = torch.tensor(list(map(math.hypot, x.tolist(), y.tolist())), dtype=dtype)
+    torch.testing.assert_close(length, expected, rtol=torch.finfo(dtype).eps, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

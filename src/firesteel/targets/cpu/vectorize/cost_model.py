@@ -16,10 +16,10 @@ from firesteel.loops.ir.target import WORD_BYTES
 
 # Costs count instructions on one vector. An operation that is not listed takes one.
 COSTS = {
-    **dict.fromkeys(ir.LIBRARY_MATH, 300),
     **dict.fromkeys(vector_math.VECTORIZED, 20),
     "exp": 13,
     "pow": 100,
+    "lgamma": 100,
     "rem": 20,
     "div": 4,
     "sqrt": 6,

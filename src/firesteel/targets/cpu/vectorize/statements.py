@@ -175,7 +175,7 @@ def _apply(point: Point, statement: ir.Apply) -> SSAValue:
         operands[1] = point.k.select(point.mask, operands[1], 1)  # a reloaded row has nothing past its end
     if statement.op in ("cast", "bitcast"):
         return operands[0].to(dtype) if statement.op == "cast" else operands[0].view(dtype)
-    return OPERATIONS.get(statement.op, partial(vector_math.library, statement.op))(*operands)
+    return OPERATIONS[statement.op](*operands)
 
 
 def _in_range(point: Point, statement: ir.InRange) -> SSAValue:
