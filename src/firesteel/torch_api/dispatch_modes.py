@@ -37,6 +37,10 @@ class Observer(_Mode):
     def observe(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def suspended(self) -> Any:
+        """Return a context in which this mode, the innermost, is off, as it is inside `observe`."""
+        return _python_dispatch._pop_mode_temporarily()
+
 
 class Intercepting(Observer):
     """An Observer that hands each call to a function."""

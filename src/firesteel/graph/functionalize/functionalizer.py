@@ -59,6 +59,11 @@ class Functionalizer(Observer):
     def record_region(self, region: Any, args: Args) -> Sequence[Tensor]:
         raise UnsupportedError("a region is called where only operators can be recorded")
 
+    def record_function(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Record one of our own operators, which torch's dispatcher does not know."""
+        with self.suspended():
+            return self.compute(function, args, kwargs)
+
     def read(self, value: Any) -> Any:
         """Replace the tensors and generators in a nested value by the nodes of their current values."""
         return map_leaves(self._node_of, value, (Tensor, torch.Generator))

@@ -31,7 +31,7 @@ _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least value that rounds to infini
 _COSTS = {
     **dict.fromkeys(["constant", "argument", "contraction"], 0),
     **dict.fromkeys(["div", "rem", "sqrt"], 8),
-    **dict.fromkeys([*ir.VECTOR_MATH, "hadamard"], 20),
+    **dict.fromkeys([*ir.VECTOR_MATH, "hadamard", "checked"], 20),
     **dict.fromkeys(ir.LIBRARY_MATH, 100),
 }
 
@@ -189,6 +189,11 @@ class HadamardTerm(Term):
     def __init__(self, block: int, operand: Term) -> None:
         super().__init__("hadamard", operand.dtype, (operand,))
         self.block = block
+
+
+def checked(value: Term, condition: Term) -> Term:
+    """`value` itself. Wherever it is computed, the call fails unless `condition` holds."""
+    return Term("checked", value.dtype, (value, condition))
 
 
 def combine_for(combine: ir.Combine, dtype: torch.dtype) -> ir.Combine:

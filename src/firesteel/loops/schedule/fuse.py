@@ -154,7 +154,7 @@ class _Fuser:
 
     def place_computed(self, stage: Computed) -> None:
         uses = self.uses.get(stage, [])
-        if stage.body is not None and uses:
+        if stage.body is not None and uses and (stage.body.op != "checked" or all(map(self.may_check, uses))):
             if (stage not in self.held or stage.loads == 0) and _worth_inlining(self.cx, stage, uses):
                 self.inline(stage, uses)
                 uses = self.uses[stage] = []
@@ -168,6 +168,11 @@ class _Fuser:
                 return
         self.share_with_update(stage, uses)
         self.begin_kernels(stage)
+
+    def may_check(self, use: Use) -> bool:
+        """A mask would feed a check with zeros. An epilogue must not fail, and nor must a kernel that overwrites."""
+        group, read = use
+        return not read.mask and group.contraction is None and group.hosts and group.position < self.result.commit
 
     # Readers
 
@@ -396,7 +401,9 @@ class _Fuser:
 
 def _can_be_epilogue(stage: ContractionStage, group: FusionGroup, read: Read) -> bool:
     """Whether `group` reads each element of the contraction once, and only stores, contiguously along its vectors."""
-    if group.nests or group.contraction or not group.hosts or not group.visits_once(read, group.loops):
+    if group.nests or group.contraction or group.can_fail or not group.hosts:
+        return False
+    if not group.visits_once(read, group.loops):
         return False
     loops = inverse(group.resolve(read.coordinates), stage.sizes)
     assert stage.innermost is not None

@@ -57,6 +57,7 @@ class FusionGroup:
         self.ordered = False  # its stores belong to its first nest, whose iterations take effect in order
         self.block = 1  # divides the extent of the last loop of its first nest, however that is split
         self.hosts = True  # it may store the values that it needs, for later kernels
+        self.can_fail = False  # it computes a checked term
         self.contraction: ContractionStage | None = None  # whose epilogue it is
         self.size = 0  # in terms
         self._uses = uses
@@ -143,6 +144,7 @@ class FusionGroup:
         elif term.op == "where" and isinstance(test := adopt(term.args[0]), ConstantTerm):
             result = adopt(term.args[1 if test.value else 2])
         else:
+            self.can_fail |= term.op == "checked"
             result = self._intern(term, tuple(map(adopt, term.args)))
         done[term] = result
         return result

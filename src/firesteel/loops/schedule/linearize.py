@@ -199,6 +199,9 @@ class Linearizer:
                 return self.define(scope, ir.Argument, dtype, term.name)
             case Term(op="contraction"):
                 return self.define(scope, ir.ContractionResult, dtype)
+            case Term(op="checked", args=(value, condition)):
+                scope.body.append(ir.Check(self.value(condition)))
+                return self.value(value)
             case IndexTerm():
                 return self.define(scope, ir.IndexValue, dtype, self.index(term.index))
             case RangeTerm():

@@ -53,7 +53,7 @@ class StepBuilder:
         fused = self.fused
         events: list[FusionGroup | HostCall | ContractionStage | Expansion] = [*fused.groups, *fused.calls]
         events += [*fused.contractions, *fused.expansions]
-        checks = [group.position for group in fused.groups if group.sinks[0].place is None]
+        checks = [group.position for group in fused.groups if group.can_fail or group.sinks[0].place is None]
         checks += [each.position for each in fused.expansions]
         last_failure = max([*checks, *(c.position for c in fused.calls if c.position < fused.commit)], default=-1)
         keeps_order = not fused.deferred and all(each.position < fused.commit for each in events)

@@ -15,6 +15,7 @@ from firesteel.loops.lower.operators import (  # noqa: F401
     reductions,
     resampling,
     rotation,
+    screening,
     sorting,
     views,
 )
