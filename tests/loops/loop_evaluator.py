@@ -25,6 +25,8 @@ from firesteel.loops.ir.contraction import (
     AttentionGradients,
     Codes,
     Convolution,
+    ExpertGradient,
+    ExpertMatmul,
     FilterGradient,
     Matmul,
     QuantizedMatmul,
@@ -228,6 +230,10 @@ def _contract(kind: ir.Contraction, operands: Sequence[Any], extras: Sequence[An
     match kind, wide:
         case Matmul(), (left, right):
             return [left @ right]
+        case ExpertMatmul(), (left, stack, experts):
+            return [(left[:, None] @ stack[experts.clamp(0, len(stack) - 1)])[:, 0]]
+        case ExpertGradient(), (left, right, ends):
+            return [torch.stack([left[:, start:end] @ right[start:end] for start, end in zip([0, *ends], ends)])]
         case Sort(), (keys,):
             return [_sorted_places(kind, keys, extras[0][1])]
         case QuantizedMatmul(codes), _:

@@ -15,6 +15,7 @@ from torch.fx import Node
 from firesteel.graph.geometry import is_contiguous
 from firesteel.runtime.ops import rounding
 from firesteel.runtime.ops.attention import attend, attend_backward
+from firesteel.runtime.ops.experts import expert_mm
 from firesteel.runtime.ops.functional import draw_mask, on_copies, updated
 from firesteel.runtime.ops.higher_order import while_loop
 from firesteel.runtime.ops.quantized import hadamard, quantize_rows, quantized_convolution, quantized_mm
@@ -36,7 +37,7 @@ from firesteel.torch_api.symbolic import statically_known_true, unbacked_scalars
 
 aten = torch.ops.aten
 _OWN_OPERATORS = frozenset(
-    [attend, attend_backward, hadamard, quantize_rows, quantized_mm, quantized_convolution]
+    [attend, attend_backward, hadamard, quantize_rows, quantized_mm, quantized_convolution, expert_mm]
     + [rounding.input_factors, rounding.quantize_matrices, rounding.channel_factors, rounding.quantize_filters]
 )
 

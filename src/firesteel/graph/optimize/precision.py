@@ -24,7 +24,7 @@ from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import aten_properties
 
 aten = torch.ops.aten
-_RETYPABLE = aten_properties.ALL_FLOAT_TYPES | {"attend", "attend_backward"}
+_RETYPABLE = aten_properties.ALL_FLOAT_TYPES | {"attend", "attend_backward", "expert_mm"}
 
 
 def compute_in(builder: GraphBuilder, dtype: torch.dtype) -> None:

@@ -93,9 +93,9 @@ class Rewriter:
         return meta(node).get("replaced_by", node) if isinstance(node, Node) else node
 
     def _drop(self, nodes: Sequence[Node]) -> None:
-        """Erase the float weight's readers. A gather of experts could fail, but the product now checks the index."""
+        """Erase the float weight's readers. A choice of one expert could fail, but the product now checks the index."""
         for node in nodes:
-            if not node.users and (is_view(node) or op_name(node) in ("index", "index_select")):
+            if not node.users and is_view(node):
                 operands = node.all_input_nodes
                 self.builder.graph.erase_node(node)
                 self._drop(operands)
@@ -189,8 +189,6 @@ class Rewriter:
         products = self._products(family, b.reshape(x, [math.prod(rows), depth]), bits, in_groups, experts)
         results: dict[Node, Node] = {}
         for n, product in products.items():
-            if first.zeroes_the_rest:
-                product = self._record(_zeros_past, product, self._current(first.choice))
             members = [layer for layer, own in zip(family, bits) if own == n]
             if has_bias := len(members) > 1 and all(map(_has_plain_bias, members)):  # so that it is one epilogue
                 product = b.call(aten.add.Tensor, product, b.call(aten.cat.default, list(map(self._bias_of, members))))
@@ -275,10 +273,6 @@ def _has_plain_bias(layer: Linear) -> bool:
     bias = layer.bias
     is_plain = bias is None or (bias.op == "get_attr" and tensor_of(bias).shape == matrix_sizes(layer)[:1])
     return is_plain and layer.alpha == layer.beta == 1
-
-
-def _zeros_past(rows: Tensor, offsets: Tensor) -> Tensor:
-    return rows.where(torch.arange(rows.shape[0], device="cpu")[:, None] < offsets[-1], 0)
 
 
 def _patches(x: Tensor, window: list[int], stride: list[int], padding: list[int], dilation: list[int]) -> Tensor:

@@ -19,6 +19,7 @@ from firesteel.graph.functionalize.functionalizer import Functionalizer
 from firesteel.graph.geometry import same_type
 from firesteel.graph.nodes import UnsupportedError, draws, format_type, op_name
 from firesteel.passes import Pass, apply, is_decided_by_data, keeps_shapes, name_of
+from firesteel.runtime.ops.experts import expert_mm
 from firesteel.runtime.ops.functional import lstm_layer, on_copies
 from firesteel.runtime.ops.quantized import quantized_mm
 from firesteel.support.fx_nodes import (
@@ -118,7 +119,7 @@ def _pairs(node: Node, results: Any) -> list[tuple[Node, Any]]:
 class NewCall:
     """A call to be added. Its arguments hold nodes, other new calls and constants.
 
-    The target is an ATen operator or `quantized_mm`, or any function of tensors, whose own calls are then recorded.
+    The target is an ATen operator, `quantized_mm` or `expert_mm`, or any function of tensors, whose calls are recorded.
     """
 
     def __init__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -168,7 +169,7 @@ def build(builder: GraphBuilder, node: Node, replacement: NewCall | Node) -> Any
 
 def _build(builder: GraphBuilder, call: NewCall) -> Any:
     args, kwargs = map_leaves(lambda inner: _build(builder, inner), (call.args, call.kwargs), NewCall)
-    if isinstance(call.target, Operator) or call.target is quantized_mm:
+    if isinstance(call.target, Operator) or call.target in (quantized_mm, expert_mm):
         return builder.call(call.target, *args, **kwargs)
     functionalizer = Functionalizer(builder)
 

@@ -58,6 +58,7 @@ class Axes(NamedTuple):
     inside: tuple[tuple[tuple[bool, ...], ...], ...] = ()
     codes: Codes | None = None
     experts: Axis | None = None  # the right operand's matrices, if each row chooses one
+    is_ragged: bool = False  # each of the batch sums over a range of its own, which may be empty
 
 
 class GemmLike(Contraction, ABC):
@@ -120,6 +121,30 @@ class QuantizedMatmul(GemmLike):
         terms = Axis(right.sizes[-2], left.strides[1], right.strides[-2])
         experts = Axis(right.sizes[0], 0, right.strides[0]) if len(right.sizes) == 3 else None
         return Axes((), (rows,), column, (terms,), codes=self.codes, experts=experts)
+
+
+@record
+class ExpertMatmul(GemmLike):
+    """`runtime.ops.experts.expert_mm`."""
+
+    kind = "expert matmul"
+
+    def axes(self, left: View, right: View, /, *_: View) -> Axes:
+        rows, column = Axis(left.sizes[0], left.strides[0], 0, 0), Axis(right.sizes[2], 0, right.strides[2], 1)
+        terms = Axis(_plainer(right.sizes[1], left.sizes[1]), left.strides[1], right.strides[1])
+        return Axes((), (rows,), column, (terms,), experts=Axis(right.sizes[0], 0, right.strides[0]))
+
+
+@record
+class ExpertGradient(GemmLike):
+    """The stack of `left[:, start:end] @ right[start:end]`. The third operand has the int64 ends, which ascend."""
+
+    kind = "gradient of experts"
+
+    def axes(self, left: View, right: View, /, *ends: View) -> Axes:
+        rows, column = Axis(left.sizes[0], left.strides[0], 0, 1), Axis(right.sizes[1], 0, right.strides[1], 2)
+        terms = Axis(left.sizes[1], left.strides[1], right.strides[0])
+        return Axes((Axis(ends[0].sizes[0], 0, 0, 0),), (rows,), column, (terms,), is_ragged=True)
 
 
 @record

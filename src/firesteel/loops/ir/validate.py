@@ -315,7 +315,8 @@ class _ProgramChecker:
             shared = zip((*left[:-2], left[-1]), right[:-1])
             _expect(not any(self.differ(a, b) for a, b in shared), "its operands' sizes differ")
         axes = gemm.axes(*operands)
-        is_float = all(view.buffer.dtype.is_floating_point for view in operands)
+        factors = operands[:2] if axes.experts or axes.is_ragged else operands
+        is_float = all(view.buffer.dtype.is_floating_point for view in factors)
         _expect(axes.codes or is_float, "{} has an integer operand", gemm)
         _expect(not axes.codes or operands[1].buffer.dtype == torch.int8, "the codes of {} are not int8", gemm)
         extents: dict[int, ix.Index] = {}

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-from firesteel.torch_api.operators import OWN_NAMESPACES, composite_kernel, overloads_of, schema_of
+from firesteel.torch_api.operators import OWN_NAMESPACES, composite_kernel, overloads_of, python_kernel, schema_of
 
 _IMMUTABLE_TYPE = 1 << 8  # bits of `type.__flags__`
 _HEAP_TYPE = 1 << 9
@@ -154,8 +154,10 @@ def _other(obj: Any) -> tuple[Any, ...] | None:
     if cls.__module__ == "torch._ops" and cls.__name__ in ("OpOverload", "OpOverloadPacket"):
         if str(obj).partition(".")[0] in (*OWN_NAMESPACES, "quantized"):
             return (str(obj),)
-        overloads = overloads_of(obj)  # the Python that defines a composite is traced, and has guards of its own
-        return tuple(map(schema_of, overloads)) if all(map(composite_kernel, overloads)) else None
+        overloads = overloads_of(obj)  # what the Python of these reads has guards of its own, if it is in a graph
+        kernels = [composite_kernel(each) or python_kernel(each) for each in overloads]
+        if all(type(kernel) is types.FunctionType for kernel in kernels):
+            return *map(schema_of, overloads), *(_code(kernel.__code__) for kernel in kernels)
     return None
 
 

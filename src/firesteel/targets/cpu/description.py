@@ -17,6 +17,8 @@ from firesteel.loops.ir.contraction import (
     Attention,
     AttentionGradients,
     Convolution,
+    ExpertGradient,
+    ExpertMatmul,
     FilterGradient,
     Matmul,
     QuantizedMatmul,
@@ -34,6 +36,7 @@ from firesteel.targets.cpu.gemm.microkernel import Microkernel
 
 CONTRACTIONS = frozenset(
     {Matmul, QuantizedMatmul, SiblingMatmuls, Convolution, FilterGradient, Attention, AttentionGradients, Sort}
+    | {ExpertMatmul, ExpertGradient}
 )
 THRESHOLDS = GemmThresholds(
     split_k=SplitK(side=128, depth=1024, min_parts=4, max_parts=32),

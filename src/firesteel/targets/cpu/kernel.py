@@ -116,10 +116,10 @@ class KernelBuilder(IRBuilder):
             self.store(self._team + field, self.value(value))
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Emit the body as if each thread were a whole team of one."""
+    def alone(self, part: IntValue = 0, parts: IntValue = 1) -> Iterator[None]:
+        """Emit the body as if each thread were a whole team of one, or did a `part` in a team that never meets."""
         whole = self.thread, self.threads
-        self.thread, self.threads = self.value(0), self.value(1)
+        self.thread, self.threads = self.value(part), self.value(parts)
         yield
         self.thread, self.threads = whole
 

@@ -307,6 +307,25 @@ def _unique_along(infer: Infer, x: Any, dim: int | None, *_: Any, **__: Any) -> 
         return x.new_empty_strided(stacked.shape, stacked.stride()), inverse, counts.new_empty([kept])
 
 
+def _grouped_mm(infer: Infer, left: Any, right: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """torch's fake kernel has CUDA's limits, such as bfloat16 alone. It gets the calls that the CPU refuses too."""
+    grain = 16 // left.element_size()
+
+    def is_aligned(matrix: Tensor, along: int, across: int) -> bool:
+        stride = matrix.stride(across)
+        return bool(matrix.stride(along) == 1 and stride >= matrix.shape[along] and stride % grain == 0)
+
+    if offs is None or (offs.ndim, offs.dtype) != (1, torch.int32) or bias is not None or left.ndim != 2:
+        return infer()
+    if left.dtype is torch.float64 or not left.is_floating_point() or {right.dtype, out_dtype} - {left.dtype, None}:
+        return infer()
+    sizes = [left.shape[0], right.shape[-1]] if right.ndim == 3 else [offs.shape[0], left.shape[0], right.shape[-1]]
+    if right.shape[:-1] not in ((left.shape[1],), (offs.shape[0], left.shape[1])) or sizes[-1] % grain:
+        return infer()
+    are_aligned = all(is_aligned(each, -2, -1) or is_aligned(each, -1, -2) for each in (left, right))
+    return _new(left, sizes, torch.contiguous_format) if are_aligned else infer()
+
+
 _CONTIGUOUS = "grid_sampler_2d grid_sampler_3d log_sigmoid_forward nll_loss2d_forward"
 _AS_FIRST_OPERAND = """
     _native_batch_norm_legit _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
@@ -325,6 +344,7 @@ _FAMILIES: dict[str, Callable[..., Any]] = {
     _RESIZED: _resized,
     _BACKWARDS: lambda infer, gradient, _, sizes, *__, **___: _new(gradient, sizes, suggest_memory_format(gradient)),
     "roll": lambda infer, x, shifts, dims=(): _as_first_operand(infer, x) if dims else infer(),
+    "_grouped_mm": _grouped_mm,
     "unique_dim": _unique_along,
     "unique_consecutive": lambda infer, x, return_inverse=0, return_counts=0, dim=None: _unique_along(infer, x, dim),
 }

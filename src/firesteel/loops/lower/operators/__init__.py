@@ -6,6 +6,7 @@ from firesteel.loops.lower.operators import (  # noqa: F401
     construction,
     convolution,
     draws,
+    experts,
     gather_scatter,
     losses,
     matmul,

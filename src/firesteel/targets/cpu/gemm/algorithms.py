@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,9 +14,17 @@ from firesteel.llvm.machine import Machine
 from firesteel.llvm.ssa import Condition, IntValue, PointerValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
-from firesteel.loops.ir.contraction import Attention, AttentionGradients, Axes, GemmLike, QuantizedMatmul
+from firesteel.loops.ir.contraction import (
+    Attention,
+    AttentionGradients,
+    Axes,
+    ExpertGradient,
+    ExpertMatmul,
+    GemmLike,
+    QuantizedMatmul,
+)
 from firesteel.support.records import record
-from firesteel.targets.cpu.gemm import blocked, flash_decoding, quantized, skinny, winograd
+from firesteel.targets.cpu.gemm import blocked, experts, flash_decoding, quantized, skinny, winograd
 from firesteel.targets.cpu.gemm.blocking import GemmPlan
 from firesteel.targets.cpu.gemm.direct_convolution import Im2colOperand, emit_depthwise, emit_direct
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter
@@ -56,9 +64,12 @@ ALGORITHMS = (
 )
 
 
+_GROUPED: dict[type, Any] = {ExpertMatmul: experts.each_product, ExpertGradient: experts.each_gradient}
+
+
 def algorithms_for(plan: GemmPlan) -> list[GemmAlgorithm]:
     """The algorithms that may run, in order. The last takes any number of rows."""
-    suited = (each for each in ALGORITHMS if each.suits(plan))
+    suited = (each for each in ALGORITHMS[-1 if plan.axes.is_ragged else 0 :] if each.suits(plan))
     chain = [next(suited)]
     while chain[-1].suits_rows is not None:
         chain.append(next(suited))
@@ -118,6 +129,9 @@ def emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
         _emit_with_consumer(step, planned.plan.axes, epilogue, emit_gemm)
     elif isinstance(planned.contraction, QuantizedMatmul):
         with quantized.each_expert(k, planned.plan, views, planned.layout, epilogue) as g:
+            _emit_algorithms(g)
+    elif each_gemm := _GROUPED.get(type(planned.contraction)):
+        with each_gemm(k, planned.plan, list(filter(None, views)), epilogue) as g:
             _emit_algorithms(g)
     else:
         emit_gemm(0, epilogue)

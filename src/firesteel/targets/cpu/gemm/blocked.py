@@ -155,7 +155,7 @@ def emit(
 
     partitions, partition_rows = _partition_rows(g, column_blocks)
     jobs = g.batch * partitions * column_blocks
-    steal = None if plan.axes.experts else STRIP if g.packed else WORTH_PACKING  # the experts are all in one phase
+    steal = STRIP if g.packed else WORTH_PACKING
     with chunks(k, jobs, partition_rows, registers.mr, blocks.mc, steal) as chunk:
         item, partition, column_block = unravel(chunk.job, [g.batch, partitions, column_blocks])
         left = g.left_matrix(item)

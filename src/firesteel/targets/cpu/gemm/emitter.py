@@ -35,7 +35,6 @@ class GemmEmitter:
     packed: PackedLayout | None  # if the right operand is prepacked
     epilogue: Epilogue
     groups: Groups | None = None
-    expert_rows: IntValue | None = None  # those of the current expert, which stand in for all
 
     def __post_init__(self) -> None:
         k, plan = self.k, self.plan
@@ -45,8 +44,6 @@ class GemmEmitter:
         self.lanes = plan.registers.lanes
         sizes = plan.batch, plan.rows, plan.columns, plan.k_axis.extent
         self.batch, self.rows, self.columns, self.depth = map(k.index, sizes)
-        if self.expert_rows is not None:
-            self.rows = self.expert_rows
         self.row_order: PointerValue | None = None  # a permutation of the rows, if they are not computed in order
         weights = plan.batch * plan.columns * points(plan.axes.sums)
         k.work = (plan.rows + WEIGHT_READ_COST) * (weights // plan.microkernel.kr if plan.axes.codes else weights)

@@ -12,7 +12,7 @@ from firesteel.derivations import derive_traced, keep_packed
 from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
-from firesteel.loops.ir.contraction import QuantizedMatmul, QuantizedOperands
+from firesteel.loops.ir.contraction import ExpertGradient, ExpertMatmul, QuantizedMatmul, QuantizedOperands
 from firesteel.loops.ir.index import symbols_of
 from firesteel.loops.ir.rewrite import map_steps
 from firesteel.runtime.prologue import HugePages
@@ -78,7 +78,8 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
     def prepacked(step: ir.Contract, gemm: PlannedGemm) -> ir.Contract:
         is_quantized = isinstance(gemm.contraction, QuantizedMatmul)
         left, *rights = filter(None, step.operands[: 2 if is_quantized else None])
-        if not all(map(_is_constant, rights)) or skinny.is_always_gemv(gemm.plan):
+        is_grouped = isinstance(gemm.contraction, ExpertMatmul | ExpertGradient)  # few rows read the weights in place
+        if is_grouped or not all(map(_is_constant, rights)) or skinny.is_always_gemv(gemm.plan):
             return step
         plan = replace(gemm.plan, is_prepacked=True)
         if (prepack := algorithms_for(plan)[-1].prepack) is None:

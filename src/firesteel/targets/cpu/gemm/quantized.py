@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from firesteel.llvm.ssa import Condition, IntValue, PointerValue
+from firesteel.llvm.ssa import Condition, IntValue
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import QuantizedOperands
 from firesteel.targets.cpu.gemm.blocked import PrepackedOperand
 from firesteel.targets.cpu.gemm.blocking import GemmPlan
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter, chunks
+from firesteel.targets.cpu.gemm.experts import runs_of_rows
 from firesteel.targets.cpu.gemm.microkernel import BlockGemm, Groups
 from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, as_words
 from firesteel.targets.cpu.gemm.primitives import Matrix, balanced, capped, round_up, static
@@ -34,7 +35,7 @@ def each_expert(
     """Loop over the GEMMs of a step: one for each run of rows that name the same expert, or else just one."""
     left, right, scales, zeros, left_scales, left_sums, experts = QuantizedOperands[Any](*views)
 
-    def emitter(top: IntValue, rows: IntValue | None, expert: IntValue) -> GemmEmitter:
+    def emitter(top: IntValue, rows: IntValue, expert: IntValue) -> GemmEmitter:
         chosen = lambda view: view.pointer + expert * view.strides[0]
         groups = None
         if (codes := plan.axes.codes) and codes.group:
@@ -43,28 +44,16 @@ def each_expert(
             by_row = [each and Matrix(each.pointer, *each.strides).at(top) for each in (left_scales, left_sums)]
             groups = Groups._make([codes.group // plan.microkernel.kr, codes.offset, *by_column, *by_row])
         pointers = left.pointer + top * left.strides[0], chosen(right)
-        return GemmEmitter(k, plan, pointers, packed, Epilogue(epilogue.start, (top, 0)), groups, rows)
+        g = GemmEmitter(k, plan, pointers, packed, Epilogue(epilogue.start, (top, 0)), groups)
+        g.rows = rows
+        return g
 
     if experts is None:
         with nullcontext() if ix.at_most(1, plan.rows) else k.when(left.sizes[0] > 0):
-            yield emitter(0, None, 0)
+            yield emitter(0, left.sizes[0], 0)
         return
-    with _runs(k, experts.pointer, experts.sizes[0]) as (top, rows, expert):
-        # A check elsewhere fails the call for an index that is out of range.
-        yield emitter(top, rows, k.min(k.max(expert, 0), right.sizes[0] - 1))
-
-
-@contextmanager
-def _runs(k: KernelBuilder, values: PointerValue, count: IntValue) -> Iterator[tuple[IntValue, IntValue, IntValue]]:
-    """Loop over the start, the length and the value of each run of equal values."""
-    position = k.variable(0)
-    with k.repeat_while(lambda: position.value < count):
-        start = position.value
-        value = k.load(values + start)
-        goes_on = lambda at: (at < count) & k.load(values + k.min(at, count - 1)).eq(value)
-        with k.repeat_while(lambda: goes_on(position.value)):
-            position.value += 1
-        yield start, position.value - start, value
+    with runs_of_rows(k, plan, experts) as group:
+        yield emitter(*group)
 
 
 def suits_gemv(plan: GemmPlan) -> bool:

@@ -176,7 +176,7 @@ def transposed_rows(plan: GemmPlan) -> int:
     depth, columns, microkernel = plan.k_axis.extent, plan.columns, plan.microkernel
     shares_rows = all(axis.extent == 1 or axis.left == 0 for axis in plan.axes.batch)
     is_readable = plan.k_axis.right == 1 and (plan.axes.codes or not plan.converts_right)
-    can_swap = microkernel.left == microkernel.right and is_readable and not plan.axes.experts
+    can_swap = microkernel.left == microkernel.right and is_readable and not (plan.axes.experts and plan.axes.codes)
     is_suited = plan.is_matrix and shares_rows and can_swap and not plan.config.blocked_only
     if plan.is_prepacked or not (is_suited and isinstance(depth, int) and isinstance(columns, int)):
         return 0
@@ -199,7 +199,7 @@ def _transposed_microkernel(plan: GemmPlan) -> Microkernel:
     sizes = plan.k_axis.extent, plan.row_axes[0].left, plan.axes.column.right
     if paired is None or plan.packs_left or not all(divides(paired.kr, each) for each in sizes):
         return plan.microkernel
-    if not isinstance(plan.rows, int):
+    if plan.known_rows is None:
         return paired
 
     def cycles(microkernel: Microkernel, rows: int) -> float:
@@ -207,7 +207,7 @@ def _transposed_microkernel(plan: GemmPlan) -> Microkernel:
         edge = vectors % microkernel.nr_vectors(plan.machine)
         return (vectors - edge + (edge and max(edge, ONE_VECTOR_COST))) / microkernel.kr
 
-    is_faster = cycles(paired, plan.rows) * PAIRING_COST < cycles(plan.microkernel, plan.rows)
+    is_faster = cycles(paired, plan.known_rows) * PAIRING_COST < cycles(plan.microkernel, plan.known_rows)
     return paired if is_faster else plan.microkernel
 
 
@@ -215,7 +215,7 @@ def emit_transposed(g: GemmEmitter) -> None:
     k, plan = g.k, g.plan
     microkernel = _transposed_microkernel(plan)
     spread = microkernel.lanes_per_result
-    registers = microkernel.blocking(k.machine, STRIP, plan.rows * spread)
+    registers = microkernel.blocking(k.machine, STRIP, plan.known_rows and plan.known_rows * spread)
     layout = registers.layout
     steps = static(plan.k_axis.extent) // layout.kr
     max_rows = round_up(capped(g.rows, transposed_rows(plan)), layout.nr)
