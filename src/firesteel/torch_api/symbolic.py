@@ -10,6 +10,7 @@ from firesteel.support.trees import leaves
 
 SYMBOLIC_TYPES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+MAY_BE_ONE = "firesteel_may_be_one"  # on a `ShapeEnv`: maps the symbols of `fakes/one_or_more.py` to 1
 
 
 def expression(scalar: Any) -> Any:
@@ -43,7 +44,18 @@ def statically_known_true(condition: Any) -> bool:
         return condition
     from torch.fx.experimental import symbolic_shapes
 
-    return bool(symbolic_shapes.statically_known_true(condition))
+    if not symbolic_shapes.statically_known_true(condition):
+        return False
+    return holds_at_one(condition.node.shape_env, expression(condition))
+
+
+def holds_at_one(symbols: Any, relation: Any) -> bool:
+    """Tell whether a relation that torch takes for true is so too where the sizes that may be 1 are 1."""
+    ones = getattr(symbols, MAY_BE_ONE, None)
+    if not ones or ones.keys().isdisjoint(relation.free_symbols) or symbols.axioms.get(relation):  # or is guarded
+        return True
+    at_one = relation.xreplace(ones)
+    return bool(symbols._maybe_evaluate_static(at_one) if at_one.free_symbols else at_one)
 
 
 def original_expression(value: Any) -> Any:
@@ -82,6 +94,8 @@ def python_type(scalar: Any) -> type:
 
 def lower_bound(scalar: Any, default: int | None) -> int | None:
     """Return a symbol's least value, or None if it has none. A compound expression gives `default`."""
+    if expression(scalar) in getattr(scalar.node.shape_env, MAY_BE_ONE, ()):
+        return 1
     limits = scalar.node.shape_env.var_to_range.get(expression(scalar))
     if limits is None:
         return default

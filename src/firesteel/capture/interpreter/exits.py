@@ -132,6 +132,7 @@ class RetraceState:
     loop_plans: dict[Any, Any] = field(default_factory=dict)  # see `rolling/planner.py`
     whole_unbinds: set[Stack] = field(default_factory=set)  # calls of `unbind` that must make all of their rows at once
     needs_real_modes: bool = False  # torch function modes outlive the segment, so they cannot be skipped
+    needs_static_row: bool = False  # the call has one row, and code for several would not serve it
     needs_exact_fakes: bool = False  # memoized fake tensors have lost some aliasing
 
     def stop_before(self, step: int, stop: SideExit) -> None:

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from firesteel.torch_api.fakes.mode import FakeMode, activated, loop_index, meta_of, replica, unbacked_symbol, wrap
 from firesteel.torch_api.fakes.shape_cache import ShapeCache, UncacheableError
-from firesteel.torch_api.symbolic import SYMBOLIC, python_type
+from firesteel.torch_api.symbolic import MAY_BE_ONE, SYMBOLIC, python_type
 from firesteel.torch_api.tracing import has_symbolic_geometry, is_fake
 
 
@@ -181,4 +181,4 @@ class InputFakes:
     def bounds(self, symbol: Any) -> tuple[int | None, int | None]:
         limits = self.env.var_to_range[symbol]
         lower, upper = (int(limit) if limit.is_Integer else None for limit in (limits.lower, limits.upper))
-        return lower, upper
+        return 1 if lower == 2 and symbol in getattr(self.env, MAY_BE_ONE, ()) else lower, upper

@@ -142,6 +142,8 @@ def _measure(tracer: TorchTracer, op: RecordedOp, method: str, number: Any, *arg
 def _per_dimension(method: str, cls: type, tracer: TorchTracer, tensor: Value, dim: Value = NONE) -> Value:
     op = op_of(tracer, tensor)
     numbers = getattr(op.example, method)()
+    if method == "stride":
+        tracer.graph.inputs.single_row.require_same_layout(op.example, "a tensor whose strides are read")
     if (index := tracer.constant(dim)) is None:
         return new_tuple([_measure(tracer, op, method, each, at) for at, each in enumerate(numbers)], cls)
     if type(index) is bool or not hasattr(index, "__index__") or not -len(numbers) <= index < len(numbers):
@@ -164,6 +166,7 @@ def numel(tracer: TorchTracer, input: Value) -> Value:
 def storage_offset(tracer: TorchTracer, tensor: Value) -> Value:
     tracer.env.require_identity(tensor)
     op = op_of(tracer, tensor)
+    tracer.graph.inputs.single_row.require_same_layout(op.example, "a tensor whose offset is read")
     within = _measure(tracer, op, "storage_offset", op.example.storage_offset())
     if (given := tracer.graph.inputs.aliased_by(op.example)) is None:
         return within
@@ -180,12 +183,19 @@ def metadata_query(function: Callable[..., Any], tracer: TorchTracer, /, *args: 
     def example(value: Value) -> Any:
         return fake_of(tracer, value) if is_tensor(tracer, value) else tracer.constant(value)
 
-    def query(*fakes: Any, **named: Any) -> Any:
+    def ask(fakes: Any, named: Any) -> Any:
         try:
             with tracer.graph.on_fakes(symbolic=False):
                 return function(*fakes, **named)
         except data_dependent_errors():
             raise GraphBreak(f"`{function.__name__}` depends on the data of a tensor", DATA_HINT) from None
+
+    def query(*fakes: Any, **named: Any) -> Any:
+        call = fakes, named
+        tensors = list(leaves(call, Tensor))
+        with tracer.graph.inputs.single_row.shadowing(function.__name__, ask, call, tensors, function) as answers:
+            answers.append(ask(*call))
+        return answers[0]
 
     return Const(call_now(query, example, args, kwargs))
 

@@ -15,6 +15,7 @@ from firesteel.guards.sources import AttrSource, ItemSource, LiteralSource, Meth
 from firesteel.marks import Range, bounds_met, marked_bounds, marked_ranges
 from firesteel.runtime.cache.references import digest
 from firesteel.runtime.history import SeenTensor
+from firesteel.support.strides import last_offset
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import static_marks
 
@@ -63,6 +64,16 @@ class Dynamism:
             return {}
         # Sizes 0 and 1 stay static, since broadcasting and contiguity treat them apart.
         return {dim: marks.get(dim, (None, None)) for dim in sorted(dynamic - static_marks(tensor)) if shape[dim] > 1}
+
+    def may_be_a_batch(self, tensor: torch.Tensor, source: Source) -> bool:
+        """Tell whether the leading dimension may get a symbol that stands for 1 too."""
+        if not (self.choice and tensor.ndim and tensor.numel()) or is_weight(tensor, source):
+            return False
+        if source.text in self.pinned or 0 in static_marks(tensor):
+            return False
+        # A single row is traced as two, which must not overlap.
+        sizes, strides = tensor.shape, tensor.stride()
+        return sizes[0] > 1 or strides[0] >= max((last_offset(sizes, strides) + 1, *strides))
 
     def is_stable(self, weight: torch.Tensor, source: Source) -> bool:
         """Return False once a weight has been replaced or written so often that freezing it is a waste."""

@@ -15,13 +15,14 @@ from firesteel.capture.interpreter.values import Known
 from firesteel.capture.tensors.recording.call_cache import CallCache
 from firesteel.capture.tensors.recording.dynamism import Dynamism, KeepsChanging, is_weight
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, scalars_in
+from firesteel.capture.tensors.recording.single_row import SingleRow
 from firesteel.guards.kinds import Equals, Guard, Identical, Truth
 from firesteel.guards.sources import BinarySource, CallSource, FormulaSource, Source, literal
 from firesteel.runtime.cpu.binding import has_memory
 from firesteel.support.lines import Stack
 from firesteel.torch_api.autograd import with_history
 from firesteel.torch_api.fakes.inference import InputFakes
-from firesteel.torch_api.symbolic import as_template, divisions_in, expression, original_expression
+from firesteel.torch_api.symbolic import SYMBOLIC, as_template, divisions_in, expression, hint_of, original_expression
 from firesteel.torch_api.tracing import function_modes_hidden
 
 INT64 = range(-(2**63), 2**63)
@@ -46,6 +47,7 @@ class GraphInputs:
         self.fakes = InputFakes()
         self.cache = CallCache(self.fakes.mode, tracer.retrace)
         self.dynamism = Dynamism(tracer.retrace)
+        self.single_row = SingleRow(self.fakes, self.cache, tracer.retrace)
         self.all: dict[RecordedOp, GraphInput] = {}
         self.tensors: dict[int, RecordedOp] = {}  # by the identity of the real tensor
         self.generators: dict[Source, RecordedOp] = {}
@@ -83,7 +85,7 @@ class GraphInputs:
     def _fake(self, given: GraphInput) -> torch.Tensor:
         real = given.real
         metadata = (given.sizes, given.strides, real.dtype, real.device)
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), self.single_row.unwatched():
             make = partial(self.fakes.tensor, *metadata)
             fake = make() if all(type(size) is int for size in given.sizes) else self.cache.input(make, *metadata)
             if real.requires_grad:
@@ -137,7 +139,10 @@ class GraphInputs:
 
     def _sizes(self, value: Known) -> list[Any]:
         sizes: list[Any] = list(value.obj.shape)
-        if dynamic := self.dynamism.dimensions(value.obj, value.source):
+        dynamic = self.dynamism.dimensions(value.obj, value.source)
+        if is_batch := self.dynamism.may_be_a_batch(value.obj, value.source):
+            dynamic = {0: (None, None)} | dynamic
+        if dynamic:
             family = self.dynamism.family(value.obj, value.source)
             for dim, (least, greatest) in dynamic.items():
                 key = (family or value.source, dim, sizes[dim])
@@ -145,7 +150,11 @@ class GraphInputs:
                 if source.text in self.dynamism.pinned:
                     continue
                 if key not in self._families:
-                    self._families[key] = self._symbol(self.fakes.size(sizes[dim]), sizes[dim], source, value)
+                    rows = self.single_row.size_symbol(sizes[0]) if is_batch and dim == 0 else None
+                    if rows is None and sizes[dim] == 1:
+                        continue
+                    symbol = self.fakes.size(sizes[dim]) if rows is None else rows
+                    self._families[key] = self._symbol(symbol, sizes[dim], source, value)
                 sizes[dim] = self._families[key]
                 # Evaluating a comparison records the guard, and lets later operations rely on the bound.
                 bool(least is None or sizes[dim] >= least)
@@ -219,6 +228,14 @@ class GraphInputs:
     def is_backed(self, scalar: Any) -> bool:
         """Tell whether a symbolic scalar follows from the inputs' sizes and numbers alone."""
         return all(symbol in self.symbols for symbol in expression(scalar).free_symbols)
+
+    def present_value(self, scalar: Any) -> Any:
+        """Return the value of a backed symbolic scalar in the call being traced."""
+        scalar = self.single_row.present_value(scalar)
+        return hint_of(scalar) if isinstance(scalar, SYMBOLIC) else scalar
+
+    def require_guards_to_hold(self) -> None:
+        self.single_row.require_guards_to_hold({symbol: self.all[op].real for symbol, op in self.symbols.items()})
 
     def symbols_in(self, examples: Iterable[Any]) -> list[RecordedOp]:
         """List the placeholders of the symbols that some examples mention, oldest first."""

@@ -153,7 +153,8 @@ class OpRecorder:
         """Run operators on fakes, under the modes that the traced program has reached."""
         mode = self.inputs.fakes.mode
         with function_modes_hidden(), self.modes.installed(), activated(mode, symbolic=symbolic), quiet():
-            yield
+            with self.inputs.single_row.unwatched():
+                yield
 
     # Symbolic numbers
 
@@ -170,7 +171,8 @@ class OpRecorder:
             if self._follows_an_index(number):
                 raise GraphBreak("Python code needs the number of the turn")
             raise GraphBreak("Python code needs a number that depends on the data of a tensor", DATA_HINT)
-        return self.tracer.env.known(number.cls(hint_of(scalar)), self.inputs.source_of(scalar), typed=True)
+        present = number.cls(self.inputs.present_value(scalar))
+        return self.tracer.env.known(present, self.inputs.source_of(scalar), typed=True)
 
     def is_backed(self, value: Symbolic) -> bool:
         """Tell whether `as_known` would succeed."""
@@ -188,6 +190,8 @@ class OpRecorder:
             raise GraphBreak("Python code needs the data of a tensor", DATA_HINT)
         if value.cls is bool and self._follows_an_index(value):
             return bool(value.example)  # its guard will bound the loop's count
+        if self.is_backed(value) and self.inputs.present_value(value.example) != hint_of(value.example):
+            self.inputs.single_row.rule_out("Python code depends on it")
         if value.cls is int and self.is_backed(value):
             return int(value.example)  # later sizes then simplify too
         return self.tracer.env.constant(self.as_known(value))

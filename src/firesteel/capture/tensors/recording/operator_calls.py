@@ -91,7 +91,7 @@ def record(
         _prepare(tracer.graph, function, stem, positional, named)
         tracer.graph.modes.before_operator(stem, operands.ops)
         try:
-            result, wrote = _run(tracer, function, positional, named, operands)
+            result, wrote = _run_for_any_rows(tracer, function, positional, named, operands)
         except (Restart, SideExit):
             raise
         except synchronous(Exception) as error:
@@ -160,6 +160,30 @@ def _prepare(graph: OpRecorder, function: Any, name: str, args: tuple[Any, ...],
             raise RunInCPython
     if name.startswith("as_strided"):
         _check_as_strided(graph, name, args, kwargs)
+
+
+def _run_for_any_rows(
+    tracer: TorchTracer, function: Any, args: Any, kwargs: Any, operands: OpArguments
+) -> tuple[Any, bool]:
+    """Do as `_run`, with a shadow run if the graph may serve one row too."""
+    graph, name = tracer.graph, getattr(function, "__name__", "")
+    if not graph.inputs.single_row.is_possible:
+        return _run(tracer, function, args, kwargs, operands)
+
+    def run_on_one_row(args: Any, kwargs: Any) -> Any:
+        with graph.on_fakes(symbolic=True):
+            result, warned = _call(tracer, as_traced(function), args, kwargs)
+        if warned:
+            raise RunInCPython
+        _check_variance(name, args, kwargs, result)
+        return result
+
+    call, fakes = examples_of((args, kwargs)), [op.example for op in operands.ops]
+    context = function, *graph.modes.changed.items()
+    with graph.inputs.single_row.shadowing(name, run_on_one_row, call, fakes, *context) as results:
+        result, wrote = _run(tracer, function, args, kwargs, operands)
+        results.append(result)
+    return result, wrote
 
 
 def _run(tracer: TorchTracer, function: Any, args: Any, kwargs: Any, operands: OpArguments) -> tuple[Any, bool]:

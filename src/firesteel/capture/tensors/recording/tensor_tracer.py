@@ -75,6 +75,10 @@ class TensorRecorder(OpRecorder):
             return None
         inputs = self.inputs
         options = self.tracer.retrace.options
+        if self.has_transforms or self.tracer.retrace.differentiates:
+            inputs.single_row.rule_out("a transform or a backward pass is traced")
+        inputs.single_row.settle(ops, results)
+        inputs.require_guards_to_hold()
         self.modes.guard_modes()
         for reader in (flushes_denormals, *SETTINGS["warnings"]):  # constants are folded under the first
             self.modes.initial(reader)
@@ -95,9 +99,9 @@ class TensorRecorder(OpRecorder):
             ops.insert(0, RecordedOp(require_gradients, tracked, {}, None, ops[0].stack))
 
         def compile_with(options: Options) -> CompiledGraph:
-            module = build_graph(placeholders, *outline(ops, results, options))
-            module.meta["transformed"] = self.modes.follows_transforms
-            with self.modes.compiling(ops, is_ours=not callable(options.backend)):
+            with self.modes.compiling(ops, is_ours=not callable(options.backend)), inputs.single_row.unwatched():
+                module = build_graph(placeholders, *outline(ops, results, options))
+                module.meta["transformed"] = self.modes.follows_transforms
                 return backend(module, reals, options)
 
         if self.modes.follows_transforms:
@@ -139,6 +143,8 @@ class TensorRecorder(OpRecorder):
     def guard(self) -> None:
         """Add the guards on input metadata and size relations. Call it last, when no more can be assumed."""
         if self.has_inputs:
+            self.inputs.single_row.settle([], [])
+            self.inputs.require_guards_to_hold()
             _guard_inputs(self.inputs)
 
 
@@ -196,7 +202,7 @@ def _guard_inputs(inputs: GraphInputs) -> None:
     for symbol, op in inputs.symbols.items():
         if symbol not in floats:
             env.guard(_bounds_guard(inputs, symbol, inputs.all[op]), cause=op.stack)
-    for relation in inputs.fakes.assumptions():
+    for relation in [*inputs.fakes.assumptions(), *inputs.single_row.assumptions()]:
         ops = [op for symbol, op in inputs.symbols.items() if symbol in relation.free_symbols]
         if relation.is_Equality and floats & relation.free_symbols:
             for given in map(inputs.all.__getitem__, ops):  # floats are equal only if their bits are

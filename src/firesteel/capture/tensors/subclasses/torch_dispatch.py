@@ -105,6 +105,7 @@ class _Expansion:
                 raise _Reached(op, args, kwargs)
             return pending.pop(0)
 
+        graph.inputs.single_row.rule_out("a wrapper subclass is used")
         try:
             with graph.on_fakes(symbolic=self._operands.symbolic), torch.inference_mode(self.is_whole), torch.no_grad():
                 if any_autocast_enabled():
