@@ -32,6 +32,7 @@ from firesteel.torch_api.functorch import transforms_set_aside
 if TYPE_CHECKING:
     from firesteel.capture.interpreter.exits import RetraceState
 
+STAGES = ("firesteel.pipeline", "firesteel.verify.attach")
 ROOM_TO_CAPTURE = 24 << 20  # bytes of address space
 ROOM_TO_IMPORT = 320 << 20  # LLVM's library takes half of this
 FRAMES_TO_COMPILE = 500  # with fewer left below the recursion limit, running out of them is no fault
@@ -46,8 +47,10 @@ class Compiler:
         self._split_loops: dict[Any, Any] = {}
         self._reported_breaks: set[Break] = set()
         self._reported_shortage = self._reported_distance = False
-        if options.background:  # now, and not in the first request
+        if options.background:
             import_uninterrupted("firesteel.background.deferred_call")
+            if has_room(ROOM_TO_IMPORT):  # now, since loading LLVM holds the GIL for a third of a second
+                import_uninterrupted(*STAGES, "firesteel.loops.lowering", "firesteel.targets.cpu.compile")
 
     def defer(self, site: Site, inputs: tuple[Any, ...], compile: Callable[[PastCall], None]) -> FirstCall | None:
         """Return what runs this call eagerly and then queues `compile`, or None if that is not to be queued."""
@@ -92,7 +95,7 @@ class Compiler:
                 if segment := cache.find(inputs, site.history):
                     return segment
         require_room(ROOM_TO_CAPTURE if "firesteel.pipeline" in sys.modules else ROOM_TO_IMPORT, "compiling")
-        import_uninterrupted("firesteel.pipeline", "firesteel.verify.attach")
+        import_uninterrupted(*STAGES)
         from firesteel.pipeline import capture_segment
         from firesteel.verify.attach import attach_checks, recorded_build
 
