@@ -89,6 +89,7 @@ def test_reverse_mode_is_compiled_in_inference_mode():
 
 
 def test_a_new_kind_of_pytree_node_causes_no_recompile(monkeypatch):
+    firesteel.reset()
     fast, x = firesteel.compile(lambda pair: sum(tree_flatten(pair)[0]), fullgraph=True, backend="eager"), torch.ones(2)
     fast((x, x))
     monkeypatch.setitem(SUPPORTED_NODES, Doubled, SUPPORTED_NODES[tuple])
