@@ -136,6 +136,14 @@ def segment_made(segment: Segment, original: CodeType | None, writes: Iterable[s
         log("side_effects", lambda: f"Replayed after the graph:\n{text}")
 
 
+def too_small(*, has_graph: bool) -> None:
+    """Report that the call which is being compiled does too little to pay for its guards."""
+    context = compile_context.get()
+    work = "too few operations to pay for an autograd node" if has_graph else "no tensor operations"
+    name = context.function if context else "A call"
+    log("perf_hints", lambda: f"{name} gains little or nothing, since it has {work}. Compile the code around it.")
+
+
 def break_found(found: Break) -> None:
     count("graph_breaks")
     log("graph_breaks", lambda: str(found))
@@ -188,6 +196,7 @@ def layers_quantized(layers: Iterable[LayerType]) -> None:
 
 def clear() -> None:
     _frames.clear()
+    logs.hints_given.clear()
 
 
 # One line of progress on a terminal, while a long compilation runs

@@ -93,6 +93,19 @@ def log(artifact: str, text: Callable[[], str]) -> None:
         logger.info("%s", text(), stacklevel=2)
 
 
+def _is_new_hint(record: logging.LogRecord) -> bool:
+    if len(hints_given) >= MOST_HINTS:
+        hints_given.clear()
+    is_new = (text := record.getMessage()) not in hints_given
+    hints_given.add(text)
+    return is_new
+
+
+MOST_HINTS = 4096
+hints_given: set[str] = set()
+_loggers["perf_hints"].addFilter(_is_new_hint)
+
+
 def enabled(artifact: str) -> bool:
     return _loggers[artifact].isEnabledFor(logging.INFO)
 
@@ -148,6 +161,7 @@ def set_logs(settings: str = "", /, *, modules: Mapping[str, int] | None = None,
     `set_logs("+capture,guards")` takes the syntax of FIRESTEEL_LOGS. The same with keywords is
     `set_logs(capture=logging.DEBUG, guards=True)`, and `modules` gives levels to module paths.
     """
+    hints_given.clear()
     levels = _parse(settings)
     given = {**(modules or {}), **named}
     for name in (*given, *levels):

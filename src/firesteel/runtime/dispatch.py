@@ -17,6 +17,7 @@ from firesteel.report import events
 from firesteel.report.counters import count
 from firesteel.report.journal import Break, journals
 from firesteel.report.logs import log
+from firesteel.runtime import payoff
 from firesteel.runtime.compile_lock import with_compile_lock
 from firesteel.runtime.cpu.pools import round_ends, trim
 from firesteel.runtime.history import History
@@ -78,6 +79,9 @@ class Dispatcher:
         self.options = options
         self.family = family  # the same for closures of one code, and for instances of one class
         self._new_compiler = compiler
+        # The other options change what a call computes, or promise that it is compiled.
+        is_plain = not (options.fullgraph or options.dtype or options.freeze or options.passes or options.backend)
+        self._may_rest = is_plain and options.verify != "always"
         self._has_run_eagerly = False  # under a DEFERRING stance
         self.reset()
         _dispatchers.add(weakref.ref(self, _dispatchers.discard))
@@ -107,7 +111,16 @@ class Dispatcher:
             return outcome[0]
         trampoline = Trampoline(self, segment, outcome)
         del outcome  # the user's locals must die when the program lets go of them
-        return trampoline.run()
+        result = trampoline.run()
+        if self._may_rest and not journals and payoff.account(segment, trampoline.gain):
+            log("perf_hints", self._why_it_rests)
+        return result
+
+    def _why_it_rests(self) -> str:
+        exits = [segment.exit for site in list(self.sites.values()) for segment in site.segments]
+        first = next((f" The first break:\n{each.why}" for each in exits if each and each.why), "")
+        cause = "its graphs are too small to pay for the breaks between them"
+        return f"{self.name} gains nothing, since {cause}. It runs eagerly.{first}"
 
     def resume(self, places: list[Place], frames: list[Record]) -> tuple[Segment | None, Any, int]:
         """Run the next segment. Return it (None to leave the frames to CPython), its outcome and its frame count."""
@@ -137,6 +150,8 @@ class Dispatcher:
             return False
         if isinstance(outcome, FirstCall):
             return True
+        if outcome is payoff.AT_REST:
+            return False
         if isinstance(outcome, Escaping):
             raise outcome.error from None
         if isinstance(outcome, (errors.FiresteelError, errors.FiresteelWarning)):

@@ -14,6 +14,7 @@ A frame is a list: its function, the exception it is handling, its slots and its
 from __future__ import annotations
 
 import enum
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
@@ -117,6 +118,8 @@ class Segment:
         self.graph: CompiledGraph | None = None
         self.table: GuardTable | None = None
         self.is_fallback = False  # it has no guards, and leaves everything to CPython
+        self.gain = math.inf  # over eager, as `capture/gain.py` estimates it
+        self.losses = 0, 0.0  # of the last calls that began here: how many lost in a row, and how much
         self._is_retired = False
         self._places: tuple[Place, ...] | None = None
         self.on_withdraw: Callable[[], None] = lambda: None

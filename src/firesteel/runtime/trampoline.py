@@ -48,6 +48,7 @@ class Trampoline:
         self.places: list[Place] = []
         self.frames: list[Record] = []
         self.eager_above = sys.maxsize  # CPython runs the frames beyond this many
+        self.gain = 0.0  # of the segments so far
 
     def run(self) -> Any:
         """Go on from the exit of a call's first segment, to the call's end."""
@@ -79,6 +80,7 @@ class Trampoline:
         if segment is None:
             self.eager_above = floor
             return _NO_RESULT
+        self.gain += segment.gain
         if isinstance(outcome, FirstCall):
             return outcome.run(lambda: self._finish_frames(floor))
         if len(outcome) == 1:

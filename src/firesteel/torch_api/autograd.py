@@ -26,6 +26,8 @@ backward_pass_number: Callable[[], int] = required("_C._current_graph_task_id")
 graph_is_retained: Callable[[], bool] = required("_C._autograd._get_current_graph_task_keep_graph")
 reaches_all_leaves: Callable[[], bool] = required("autograd._is_checkpoint_valid")  # it was given no `inputs`
 
+# A pass, and the ids of leaves that it returns gradients for. Finding one out costs an exception from C++.
+_returned_leaves: tuple[int, set[int]] = -1, set()
 _version_of = operator.attrgetter("_version")
 _DEFAULT_BUCKET_BYTES = 25 << 20  # DistributedDataParallel's
 
@@ -109,12 +111,20 @@ def is_observed(tensor: torch.Tensor) -> bool:
 
 def needs_gradient(function: Any) -> bool:
     """Tell whether the running backward pass needs the gradient that goes to an autograd node."""
+    global _returned_leaves
+    number, leaves = _returned_leaves
+    leaf = id(getattr(function, "variable", None))
+    if leaf in leaves and number == backward_pass_number():
+        return True
     try:
         return function is not None and bool(_C._will_engine_execute_node(function))
     except synchronous(RuntimeError) as error:  # torch raises for a leaf whose gradient `autograd.grad` returns
-        if "leaf node" in str(error):
-            return True
-        raise
+        if "leaf node" not in str(error):
+            raise
+    if number != backward_pass_number():
+        _returned_leaves = _, leaves = backward_pass_number(), set()
+    leaves.add(leaf)
+    return True
 
 
 def run_nested(roots: Sequence[tuple[Any, torch.Tensor]], targets: Sequence[Any]) -> Sequence[Any]:

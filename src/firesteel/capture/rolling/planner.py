@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from firesteel.capture.builtins.iteration import Cursor
 from firesteel.capture.interpreter import limits
@@ -63,7 +63,7 @@ class Progress:
 class RollingTracer(TorchTracer):
     def __init__(self, retrace: RetraceState) -> None:
         super().__init__(retrace)
-        self.plans: dict[tuple[Hashable, ...], Plan] = retrace.loop_plans
+        self.plans: dict[tuple[Any, ...], Plan] = retrace.loop_plans
         self.headers = {key[:2] for key, plan in self.plans.items() if not (plan.is_refused or plan.is_put_off)}
         self._put_off = set[int]()  # the operations of loops that are put off, by their order in the trace
         self._runs = Counter[Plan]()

@@ -37,6 +37,7 @@ from firesteel.torch_api.autograd import autocast_disabled, graph_is_retained, i
 
 _NO_HOOKS = contextlib.nullcontext()
 _LASTING = (type(None), autograd.node_type(taps.Tapped))  # the histories of leaves and of taps never change
+_CHEAPER_TO_CLONE = 2048  # bytes. A node of torch's own runs no Python
 _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
 
@@ -300,9 +301,12 @@ class _Identity(torch.autograd.Function):
         return gradient
 
 
+_apply_identity = autograd.direct_apply(_Identity)
+
+
 def current_history(tensor: Tensor) -> Tensor:
-    """Make a junction that keeps the history which a tensor has now, and neither its memory nor a later history."""
-    return _Identity.apply(tensor)
+    """Make a tensor that keeps the history which one has now, and neither its memory nor a later history."""
+    return tensor.clone() if tensor.nbytes <= _CHEAPER_TO_CLONE else _apply_identity(tensor)
 
 
 # Backward graphs have fixed layouts, while those of eager follow the gradients that arrive
@@ -326,7 +330,8 @@ def _dense_in_order(gradient: Tensor, order: list[int] | tuple[int, ...] | None)
     """Make a gradient dense, with its axes in this order from the outermost. None means contiguous."""
     if gradient.layout != torch.strided:
         gradient = gradient.to_dense()
-    gradient = gradient.resolve_conj().resolve_neg()
+    if gradient.is_conj() or gradient.is_neg():
+        gradient = gradient.resolve_conj().resolve_neg()
     if order is None:
         return gradient.contiguous()
     return gradient.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])

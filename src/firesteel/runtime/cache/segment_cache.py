@@ -68,6 +68,7 @@ class StoredSegment(NamedTuple):
     has_graph: bool
     history: bytes  # the sizes and numbers that its site had seen
     is_recompile: bool
+    gain: float
     unverified: tuple[str, ...] = ()  # backward graphs that the process which stored them never ran
 
 
@@ -212,6 +213,7 @@ class SegmentCache:
                 artifact = artifact.with_weights(weights, checksums) if weights else artifact
                 overrides = dict.fromkeys(entry.unverified, partial(self._recall, weakref.ref(segment), variant))
                 segment.use(CompiledGraph(artifact.load(overrides), artifact))
+            segment.gain = entry.gain
             if entry.table:
                 segment.use_table(entry.table)
         except synchronous(Exception) as error:  # it links to something that this installation lacks, say
@@ -247,7 +249,8 @@ class SegmentCache:
             log("cache", lambda: f"not stored: {self.label}, since {reason}")
             return None
         variant = digest(self.key, self.options, segment.source, program.references, segment.exit)
-        entry = StoredSegment(program, segment.exit, segment.table, bool(segment.graph), history.dumps(), is_recompile)
+        has_graph, seen = bool(segment.graph), history.dumps()
+        entry = StoredSegment(program, segment.exit, segment.table, has_graph, seen, is_recompile, segment.gain)
         sealed = Sealed(opening, opener.literals) if opener and opening else None
         key = digest(variant, opener.secret) if opener else variant
         artifact, checksums = (segment.graph.artifact, segment.graph.checksums) if segment.graph else (None, ())

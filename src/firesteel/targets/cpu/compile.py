@@ -64,6 +64,8 @@ def compile_program(program: ir.Program, options: Options, target: machine.Machi
     log("output_code", lambda: artifact.source + "".join(_listing(*each) for each in launches.tables.items()))
     log("kernel_code", lambda: str(kernels.module))
     count("kernels", len(kernels.names))
+    if not kernels.names and (calls := [step for step in program.steps if isinstance(step, ir.Call)]):
+        log("perf_hints", lambda: f"A graph gains nothing, since ATen does all of its work.{comment(calls[0].stacks)}")
     kernels.module.include(cpython_binding(target, current_platform()))
     image = machine_code(kernels.module)
     runs = {entry: table.encode(image.exports) for entry, table in launches.tables.items()}

@@ -28,6 +28,7 @@ from firesteel.torch_api.symbolic import constant_of
 from firesteel.torch_api.tracing import TensorBase, function_modes_hidden
 
 MAX_LISTED = 256  # elements that `tolist` keeps in the graph
+MAX_LISTED_FLOATS = 8  # which give no sizes, so each is only a cost
 _DEVICE_FLAGS = "is_cpu is_cuda is_meta is_mps is_xpu is_xla is_ipu is_maia is_mtia is_vulkan"
 _LAYOUT_FLAGS = "is_sparse is_sparse_csr is_mkldnn is_nested is_quantized"
 # The guards on an input fix these, and so those of every tensor that is computed from it.
@@ -271,7 +272,8 @@ def to_list(tracer: TorchTracer, tensor: Value) -> Value:
     if (listed := _constant_list(tracer, tensor)) is not None:
         return listed
     count = tracer.constant(numel(tracer, tensor))
-    if count > MAX_LISTED or op.example.is_complex():
+    is_data = op.example.is_floating_point() and not tracer.retrace.options.fullgraph
+    if count > (MAX_LISTED_FLOATS if is_data else MAX_LISTED) or op.example.is_complex():
         raise RunInCPython  # one real call is quicker than an `item` for each element
     if not op.example.dim():
         return _item(tracer, tensor)
