@@ -67,15 +67,27 @@ def test_any_number_of_leading_axes(leading):
     assert fused(text)
 
 
-LEFT_ALONE = {
-    "weights returned": lambda q, k, v, m: ((w := (q @ k.mT).softmax(-1)) @ v, w),
-    "other axis": lambda q, k, v, m: (q @ k.mT).softmax(-2) @ v,
+MODIFIED = {
     "mild fill": lambda q, k, v, m: (q @ k.mT).masked_fill(m, -3.0).softmax(-1) @ v,
     "fill, then negated": lambda q, k, v, m: ((q @ k.mT).masked_fill(m, -1e9) * -1).softmax(-1) @ v,
     "rounded scores": lambda q, k, v, m: (q.round() @ k.round().mT * 37).bfloat16().float().softmax(-1) @ v,
+    "capped": lambda q, k, v, m: (q @ k.mT).tanh().softmax(-1) @ v,
+    "gated": lambda q, k, v, m: ((s := q @ k.mT) * s.sigmoid()).softmax(-1) @ v,
+}
+
+
+@pytest.mark.parametrize("form", MODIFIED)
+def test_any_function_of_each_score_is_fused(form):
+    (line,) = fused(same_as_eager(MODIFIED[form], *operands(2, 3), padding()))
+    assert "modified=" in line
+
+
+LEFT_ALONE = {
+    "weights returned": lambda q, k, v, m: ((w := (q @ k.mT).softmax(-1)) @ v, w),
+    "other axis": lambda q, k, v, m: (q @ k.mT).softmax(-2) @ v,
     "rounded weights": lambda q, k, v, m: (q @ k.mT * 0).softmax(-1).bfloat16().float() @ v,
     "wider mask": lambda q, k, v, m: (q @ k.mT + m.double() * -1e300).softmax(-1).float() @ v,
-    "capped": lambda q, k, v, m: (q @ k.mT).tanh().softmax(-1) @ v,
+    "symmetric": lambda q, k, v, m: ((s := k @ k.flip(2).mT).tanh() + s.mT).softmax(-1) @ v,
 }
 
 
@@ -173,7 +185,7 @@ TRAINED = {  # and whether it is fused
     "padded": (lambda q, k, v, m: (q @ k.mT * 0.3).masked_fill(m[:1], -math.inf).softmax(-1) @ v, True),
     "fixed keys": (lambda q, k, v, m: (q @ k.detach().mT).softmax(-1) @ v.detach(), True),
     "one tensor": (lambda q, k, v, m: (k @ k.mT).softmax(-1) @ k, True),
-    "hidden rows": (lambda q, k, v, m: (q @ k.mT).masked_fill(m, -1e9).softmax(-1) @ v, False),
+    "hidden rows": (lambda q, k, v, m: (q @ k.mT).masked_fill(m, -1e9).softmax(-1) @ v, True),
     "scaled under no_grad": (scaled_unseen, False),
     "learned bias": (lambda q, k, v, m: (q @ k.mT + v[:, :, None, :, 0]).softmax(-1) @ v, False),
 }

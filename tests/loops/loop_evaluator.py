@@ -180,7 +180,8 @@ class _Machine:
 
     def contract(self, step: ir.Contract) -> None:
         extras = [self.numbers(view.sizes) for view in step.extras]
-        results = list(_contract(step.contraction, self.argument(step.operands), extras))
+        callbacks = [functools.partial(self.launch, each) for each in step.callbacks]
+        results = list(_contract(step.contraction, self.argument(step.operands), extras, callbacks))
         if consumer := step.consumer:
             between = consumer.intermediate
             sizes, strides = self.numbers(between.sizes), self.numbers(between.strides)
@@ -192,12 +193,14 @@ class _Machine:
         for view, result in zip(step.extras, results, strict=True):
             self.argument(view).copy_(result)
 
-    def launch(self, launch: ir.Launch, produced: Tensor | None = None) -> None:
+    def launch(self, launch: ir.Launch, *produced: Tensor) -> Tensor | None:
+        """Return what a callback yields."""
         memory = [(self.flat(pointer.buffer), self.number(pointer.offset)) for pointer in launch.pointers]
         scalars = {own.name: self.values[name] for own, name in zip(launch.kernel.scalars, launch.scalars, strict=True)}
         grid = _Grid(memory, scalars, produced)
         grid.run(launch.kernel.loops, launch.kernel.body)
         self.failed |= grid.failed
+        return grid.yielded
 
 
 def _mentions(steps: Sequence[ir.ProgramStep]) -> Counter[str]:
@@ -224,7 +227,9 @@ def _sorted_places(kind, keys, count):
     return keys.sort(stable=kind.ties is Ties.STABLE or keys.shape[1] >= (kind.stable_from or math.inf)).indices
 
 
-def _contract(kind: ir.Contraction, operands: Sequence[Any], extras: Sequence[Any] = ()) -> Sequence[Tensor]:
+def _contract(
+    kind: ir.Contraction, operands: Sequence[Any], extras: Sequence[Any] = (), callbacks: Sequence[Any] = ()
+) -> Sequence[Tensor]:
     """The value that an epilogue is given, if there is one, and then each extra."""
     wide = [each if each is None or each.dtype not in HALVES else each.float() for each in operands]
     match kind, wide:
@@ -254,18 +259,26 @@ def _contract(kind: ir.Contraction, operands: Sequence[Any], extras: Sequence[An
             shares = gradient.T.unflatten(0, (groups, -1)).chunk(parts, 2), windows.chunk(parts, 1)
             return [torch.stack(list(map(torch.matmul, *shares)))]
         case Attention(), (query, key, value, *_):
-            return attention.attend(query, key, value, **_settings(kind, *operands[3:]))
-        case AttentionGradients(forward, parts, shares), (query, key, value, _, _, gradient, *sums):
-            settings = _settings(forward, *operands[3:5])
+            return attention.attend(query, key, value, **_settings(kind, wide, callbacks))
+        case AttentionGradients(forward, parts, shares), (query, key, value, _, _, _, _, gradient, *sums):
+            settings = _settings(forward, wide, callbacks)
+            if callbacks:
+                gradients = attention.gradients_of_scores(gradient, query, key, value, *sums, **settings)
+                settings["grad_dots"] = callbacks[1](settings["dots"], gradients[1])
             of_query, *shared = attention.gradients_by_head(gradient, query, key, value, *sums, **settings)
             summed = [each.unflatten(1, (key.shape[1] * shares, -1)).sum(2) for each in shared]
             return [(of_query / parts).repeat_interleave(parts, 1), *summed]
     raise AssertionError(f"{kind} has no reference semantics")
 
 
-def _settings(kind: Attention, mask: Tensor | None, visible: Tensor | None) -> dict[str, Any]:
-    numbers = {name: getattr(kind, name) for name in ("scale", "fill", "adds_fill", "is_safe")}
-    return {"attn_mask": mask, "visible": visible, "is_causal": kind.causal, **numbers}
+def _settings(kind: Attention, operands: Sequence[Any], callbacks: Sequence[Any]) -> dict[str, Any]:
+    query, key, _, mask, visible, keep, *_ = operands
+    settings = {name: getattr(kind, name) for name in ("fill", "adds_fill", "is_safe", "gain", "in_parts")}
+    settings |= {"attn_mask": mask, "visible": visible, "keep": keep, "is_causal": kind.causal}
+    if callbacks:
+        settings["dots"] = query @ key.repeat_interleave(query.shape[1] // key.shape[1], 1).mT
+        settings["modified"] = callbacks[0](settings["dots"])
+    return settings | {"scale": 1.0 if kind.is_prescaled else kind.scale}
 
 
 def _paired(names: Any, values: Any) -> list[tuple[ir.Buffer | ir.Scalar, Any]]:
@@ -277,13 +290,14 @@ def _paired(names: Any, values: Any) -> list[tuple[ir.Buffer | ir.Scalar, Any]]:
 class _Grid:
     """Runs all the points of a kernel at once. A value has a row for each, and a column for each serial iteration."""
 
-    def __init__(self, memory: list[tuple[Tensor, int]], scalars: dict[str, Any], produced: Tensor | None) -> None:
+    def __init__(self, memory: list[tuple[Tensor, int]], scalars: dict[str, Any], produced: Sequence[Tensor]) -> None:
         self.memory, self.scalars, self.produced = memory, scalars, produced
         self.symbols = {name: torch.tensor([[int(value)]]) for name, value in scalars.items() if name[0] == "n"}
         self.values: dict[ir.Value, Tensor] = {}
         self.kept: dict[ir.Value, tuple[Sequence[ix.Symbol], Tensor]] = {}
         self.shape = [1, 1]
         self.nest: Sequence[ix.Symbol] = ()
+        self.yielded: Tensor | None = None
         self.failed = False
 
     def run(self, loops: Sequence[ix.Symbol], body: Sequence[ir.Statement], axis: int = 0) -> None:
@@ -319,6 +333,8 @@ class _Grid:
                 extent, found = int(self.index(ix.extent_of(symbol))), self.values[value]
                 assert extent > 0 and found.dtype == torch.int64
                 self.symbols[symbol.name] = found * ((found >= 0) & (found < extent))
+            case ir.Yield(value):
+                self.yielded = self.values[value].expand(self.shape).reshape(self.produced[0].shape)
             case ir.Check(condition):
                 self.failed |= not self.values[condition].expand(self.shape).all()
             case _:
@@ -351,8 +367,7 @@ class _Grid:
             case ir.Reload(_, source):
                 assert self.kept[source][0] == self.nest, "reloaded over other loops"
                 return self.kept[source][1]
-        assert self.produced is not None
-        return self.produced.reshape(-1, 1)
+        return self.produced[statement.position].reshape(-1, 1)
 
     def addresses(self, pointer: int, index: ix.Index, mask: ir.Value | None) -> tuple[Tensor, Tensor]:
         memory, offset = self.memory[pointer]

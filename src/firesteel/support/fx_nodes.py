@@ -46,6 +46,7 @@ class NodeMeta(Provenance, total=False):
     symbol: sympy.Symbol  # the size symbol whose value this node defines
     layers: tuple[tuple[str, int], ...]  # the name and the width of each layer that a quantized product computes
     replaced_by: Node  # set on a node that a rewrite removed
+    arguments: Arguments  # of a replacement, which a second derivative can still compute if a later pass drops it
     uncut: UncutCall  # of a backward call, whose own body has been through the joint passes
 
 

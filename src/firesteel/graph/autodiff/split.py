@@ -309,10 +309,10 @@ class _Derivation:
         if last not in self._present and node.target is operator.getitem:
             self._restore_item(node)
             last = meta(node).get("replaced_by", node)
-        return last if last in self._present else node
+        return last if last in self._present or "arguments" in meta(last) else node
 
     def arguments(self, node: Node) -> Arguments:
-        return Arguments.of(node) if node in self._present else self._recorded[node]
+        return Arguments.of(node) if node in self._present else meta(node).get("arguments") or self._recorded[node]
 
     def needed_by(self, cluster: BackwardCluster) -> list[Node]:
         """Return the nodes that a cluster's recipe loads or computes, in order."""

@@ -44,7 +44,10 @@ def simplify_attention_operands(builder: GraphBuilder) -> None:
         added = functools.cache(lambda mask: _reduced_mask(builder, known, mask))
         filled = functools.cache(lambda visible, fill: _reduced_condition(builder, known, visible, fill))
         for node in masked:
-            if is_tensor(visible := node.kwargs.get("visible")):
+            visible = node.kwargs.get("visible")
+            if "modified" in node.kwargs and not (visible and node.kwargs["fill"] == -math.inf):
+                continue  # such a score has no bound, so only -inf in its place is sure to hide it
+            if is_tensor(visible):
                 reduced = filled(visible, node.kwargs["fill"])
                 if reduced.fill is None or _spans_the_scores(node, visible):
                     node.update_kwarg("visible", reduced.rest)
@@ -82,6 +85,7 @@ def _use_mask(builder: GraphBuilder, node: Node, reduced: _ReducedMask) -> None:
     if named["is_causal"] or not is_static or not _spans_the_scores(node, named["attn_mask"]):
         return
     settings = {
+        **node.kwargs,
         "scale": 1 / math.sqrt(width) if scale is None else scale,
         "attn_mask": reduced.rest,
         "visible": None,
@@ -201,7 +205,7 @@ def _share_heads(builder: GraphBuilder, node: Node) -> None:
     sums = {item: total for item in gradients if (total := _sum_over_repeats(item, key))}
     if len(sums) < len(gradients):
         return
-    at = list(named).index("key")
+    at = 1 if node.target in ATTENTIONS else 2
     node.args = (*node.args[:at], key, value, *node.args[at + 2 :])
     if node.target not in ATTENTIONS:
         reinfer(builder, node)

@@ -142,8 +142,8 @@ def _operand_windows(node: Node, window: Window) -> Windows | None:
     named = named_arguments(node) if kind else {}
     if node.target in (aten.mm.default, aten.addmm.default) and window.axis == 0:
         return _unless_read_whole(_broadcast(node.args[:-2], window, 2) | {operand(node, -2): window}, node.args[-1])
-    if node.target in ATTENTIONS and window.axis == 2 and not named["is_causal"]:
-        rows = _broadcast(masks_of(node), window, 4) | {source: window}
+    if node.target in ATTENTIONS and window.axis == 2 and not named["is_causal"] and "modified" not in named:
+        rows = _broadcast([*masks_of(node), named.get("keep")], window, 4) | {source: window}
         return _unless_read_whole(rows, named["key"], named["value"])
     if kind == "native_layer_norm" and window.axis < rank - len(named["normalized_shape"]):
         return _unless_read_whole({source: window}, *node.args[2:4])

@@ -20,6 +20,7 @@ from firesteel.graph.optimize.rewrite import NewCall, RuleSet, supersede
 from firesteel.options import DTYPES
 from firesteel.runtime.ops.functional import draw_mask, mask_from, updated
 from firesteel.support.fx_nodes import (
+    Arguments,
     args_of,
     checkpoint_of,
     defines_symbol,
@@ -132,7 +133,8 @@ def shrink_dropout_masks(builder: GraphBuilder) -> None:
                     mask = _repeatable_mask(builder, tensor_of(empty), node.args[1])
                 else:
                     mask = builder.call(aten.bernoulli.p, empty, node.args[1], **node.kwargs)
-                supersede(node, builder.call(aten._to_copy.default, mask, dtype=value.dtype))
+                supersede(node, cast := builder.call(aten._to_copy.default, mask, dtype=value.dtype))
+                meta(cast)["arguments"] = Arguments.of(cast)  # fused attention reads the bools themselves
             builder.graph.erase_node(node)
 
 

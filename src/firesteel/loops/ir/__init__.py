@@ -235,9 +235,17 @@ class Reload(_Statement):
 
 @record(slots=True)
 class ContractionResult(_Statement):
-    """In an epilogue: the contraction's result at this point of the loops."""
+    """In an epilogue, the contraction's result at this point of the loops. In a callback, one of its arguments."""
 
     result: Value
+    position: int = 0
+
+
+@record(slots=True)
+class Yield(_Statement):
+    """Ends a callback, and hands `value` to the contraction."""
+
+    value: Value
 
 
 @record(slots=True)
@@ -255,7 +263,7 @@ Definition: TypeAlias = (
     Constant | Argument | IndexValue | InRange | Apply | Load
     | Reduce | Scan | Carry | Hadamard | Reload | ContractionResult
 )  # fmt: skip
-Statement: TypeAlias = Definition | Store | IndirectIndex | Check | SerialLoop
+Statement: TypeAlias = Definition | Store | IndirectIndex | Check | Yield | SerialLoop
 
 
 class Parameter(NamedTuple):
@@ -376,6 +384,9 @@ class Contract:
 
     The epilogue stores the result. Its loops are the result's axes in order, those of size 1 too, and its body
     has no serial loop. Results that take no epilogue are written straight to `extras`.
+
+    A callback is a function that the contraction applies to its intermediates, such as attention's scores. Its loops
+    are their axes, as an epilogue's are the result's. It stores nothing, so it may run any number of times at a point.
     """
 
     contraction: Contraction
@@ -384,10 +395,11 @@ class Contract:
     extras: tuple[View, ...] = ()
     stacks: tuple[Stack, ...] = ()
     consumer: FusedConsumer | None = None
+    callbacks: tuple[Launch, ...] = ()
 
     @property
     def launches(self) -> list[Launch]:
-        return [each for each in (self.epilogue, self.consumer and self.consumer.launch) if each]
+        return [each for each in (self.epilogue, *self.callbacks, self.consumer and self.consumer.launch) if each]
 
 
 @record(slots=True)

@@ -17,6 +17,7 @@ from firesteel.loops.ir.index import Index
 from firesteel.support.records import record
 
 SMALL_GROUPS = 1, 2, 4, 8  # a convolution with so many channels in each group is vectorized across groups
+MASKING_GAP = 1e8  # a term of a mask that lies so far below its row's highest hides its key
 
 Operand = TypeVar("Operand")
 
@@ -248,12 +249,28 @@ class FilterGradient(GemmLike):
         )
 
 
+class AttentionOperands(NamedTuple, Generic[Operand]):
+    """Each has four axes, and is contiguous in the last. The optional ones broadcast over the others."""
+
+    query: Operand  # [batch, heads, length, width]
+    key: Operand  # query heads share key heads in equal runs
+    value: Operand
+    mask: Operand | None = None  # [batch, heads, queries, keys], added to the scores
+    visible: Operand | None = None  # likewise, but bool: where it is false, the score is the fill
+    keep: Operand | None = None  # likewise: the weights that dropout keeps
+    seen: Operand | None = None  # bool [batch, heads, strips, keys]: false if a `Target.attention_strip` hides the key
+
+
+ATTENTION_OPERANDS = len(AttentionOperands._fields)
+
+
 @record
 class Attention(Contraction):
-    """`runtime.ops.attention.attend`, with each row's log-sum-exp as an extra.
+    """`runtime.ops.attention.attend` of `AttentionOperands`, with each row's log-sum-exp as an extra.
 
-    Operands are `query, key, value, mask, visible`, each `[batch, heads, length, width]` and contiguous in its last
-    axis. Query heads share key heads in equal runs. The last two are optional, and broadcast over their other axes.
+    A callback may take each dot product of a query and a key to what is scaled and masked in its place.
+    `seen` changes no result. It says what has no weight as long as the values are finite and, if `hides_by_adding`,
+    the scaled dot products are far smaller than `MASKING_GAP`.
     """
 
     kind = "attention"
@@ -263,9 +280,14 @@ class Attention(Contraction):
     adds_fill: bool = False
     is_safe: bool = True
     as_written: bool = False  # or else as ATen's fused operator, which differs in where a NaN or an overflow shows
+    gain: float = 1.0  # of the weights that dropout keeps
+    in_parts: bool = False  # see `attend`
+    hides_by_adding: bool = False
+    is_prescaled: bool = False  # the callback has applied the scale
 
     def __str__(self) -> str:
         steps = f", fill={self.fill}, adds_fill={self.adds_fill}, is_safe={self.is_safe}" if self.as_written else ""
+        steps += f", gain={self.gain}" * (self.gain != 1) + ", in_parts" * self.in_parts
         return f"attention(scale={self.scale}, causal={self.causal}{steps})"
 
 
@@ -276,6 +298,9 @@ class AttentionGradients(Contraction):
     Operands are those of `forward`, then the result's gradient, the log-sum-exp, and each row's `result . gradient`.
     So that more threads find work, the query's gradient may come in any `parts`, and the others in `shares`,
     one for each run of a key's query heads. These lie side by side on the axis of heads, and are to be added up.
+
+    If the forward pass has a callback, so has this. A second takes a dot product, and the gradient of what the first
+    made of it, to its own gradient.
     """
 
     kind = "gradients of attention"

@@ -124,7 +124,9 @@ def _statement(statement: ir.Statement) -> str:
             return f"{type(statement).__name__.lower()} {statement.combine} {operands[0]}"
         case ir.Hadamard(_, block):
             return f"hadamard {block} {operands[0]}"
-        case ir.Reload() | ir.Check():
+        case ir.ContractionResult(_, position) if position:
+            return f"argument {position}"
+        case ir.Reload() | ir.Check() | ir.Yield():
             return f"{type(statement).__name__.lower()} {operands[0]}"
         case ir.Carry():
             return f"{operands[0]}, then {operands[1]}"
@@ -168,6 +170,7 @@ def _step(step: ir.ProgramStep, names: dict[ir.Kernel, str]) -> str:
         case ir.Contract():
             results = ([_step(step.epilogue, names)] if step.epilogue else []) + [*map(_argument, step.extras)]
             text = f"{step.contraction}({', '.join(map(_argument, step.operands))}) -> {', '.join(results)}"
+            text += "".join(f", with {_step(each, names)}" for each in step.callbacks)
             if consumer := step.consumer:
                 text += f" -> {_step(consumer.launch, names)} in {consumer.tile.extent} tiles"
             return text

@@ -69,12 +69,13 @@ def relocated(steps: Steps, locate: Callable[[ir.Buffer], ir.Pointer]) -> tuple[
         match old:
             case ir.Launch():
                 return launch(old)
-            case ir.Contract(contraction, operands, epilogue, extras, stacks, consumer):
+            case ir.Contract(contraction, operands, epilogue, extras, stacks, consumer, callbacks):
                 if consumer:
                     between = locate(consumer.intermediate).buffer
                     consumer = replace(consumer, launch=launch(consumer.launch), intermediate=between)
-                epilogue = epilogue and launch(epilogue)
-                return ir.Contract(contraction, tensors(operands), epilogue, tensors(extras), stacks, consumer)
+                epilogue, callbacks = epilogue and launch(epilogue), tuple(map(launch, callbacks))
+                operands, extras = tensors((operands, extras))
+                return ir.Contract(contraction, operands, epilogue, extras, stacks, consumer, callbacks)
             case ir.Call(target, args, kwargs, results, measures, stacks):
                 return ir.Call(target, tensors(args), tensors(kwargs), tensors(results), tensors(measures), stacks)
             case ir.WhileLoop() | ir.Branch():

@@ -80,6 +80,7 @@ class Target:
     min_parallel_rows: int  # fewer would leave threads idle
     reduction_split: ReductionSplit | None = None
     hadamard_block: int = 0  # the largest that a `Hadamard` statement may have
+    attention_strip: int = 0  # the queries for which attention skips keys together, if it does
     contractions: frozenset[type] = frozenset()  # the kinds that it has kernels for
     dot_products: tuple[DotProduct, ...] = ()
     integer_dots: tuple[IntegerDot, ...] = ()  # fastest first

@@ -16,7 +16,7 @@ from firesteel.errors import CompilerError
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.analysis import blocks, live_ranges, walk, writes
-from firesteel.loops.ir.contraction import Attention, AttentionGradients, GemmLike, Matmul
+from firesteel.loops.ir.contraction import ATTENTION_OPERANDS, Attention, AttentionGradients, GemmLike, Matmul
 from firesteel.support.trees import leaves
 
 BOOL, INTEGERS, FLOATS = frozenset({torch.bool}), frozenset(ir.INTEGERS), frozenset({torch.float32, torch.float64})
@@ -94,7 +94,7 @@ class _KernelChecker:
                 case ir.IndirectIndex(symbol):
                     _expect(symbol.extent not in (None, 0), "{} has no extent", statement)
                     scope.add(symbol)
-                case ir.Store() | ir.Check():
+                case ir.Store() | ir.Check() | ir.Yield():
                     pass
                 case _:
                     self.define(statement, scope, serial)
@@ -295,13 +295,15 @@ class _ProgramChecker:
             self.check_gemm(step, step.contraction, operands)
         elif isinstance(step.contraction, Attention | AttentionGradients):
             _expect(all(step.operands[:3]), "attention lacks a query, a key or a value")
-            matrices = [view for view in step.operands[:5] if view]
+            matrices = [view for view in step.operands[:ATTENTION_OPERANDS] if view]
             is_laid_out = all(len(view.sizes) == 4 and view.strides[3] == 1 for view in matrices)
             _expect(is_laid_out, "an operand of attention is not 4-D and contiguous in its last axis")
             query, key, value = (view.sizes for view in operands[:3])
             _expect(not (self.differ(query[3], key[3]) or self.differ(key[2], value[2])), "its operands' sizes differ")
         for launch in step.launches:
-            self.check_launch(launch, is_epilogue=launch is step.epilogue)
+            self.check_launch(launch, is_epilogue=launch is step.epilogue or launch in step.callbacks)
+            yields = type(launch.kernel.body[-1]) is ir.Yield if launch.kernel.body else False
+            _expect(yields == (launch in step.callbacks), "a callback, and nothing else, ends with a yield")
             _expect(ir.Check not in self.kernels[id(launch.kernel)].kinds, "a contraction must not fail")
         for view in step.extras:
             self.check_view(view, is_read=False)

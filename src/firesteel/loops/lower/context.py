@@ -20,6 +20,7 @@ from firesteel.loops.lower.rules import RULES, TAKE_ANY_SIZES, Declined, Reason,
 from firesteel.loops.lower.stages import (
     Assertion,
     BufferStage,
+    Callback,
     Computed,
     ContractionStage,
     Event,
@@ -371,6 +372,7 @@ class Context:
         innermost: Sequence[int | Sequence[int] | None],
         result_innermost: int = -1,
         extras: Sequence[Sequence[Index]] = (),
+        callbacks: Sequence[Callback] = (),
     ) -> list[Lazy]:
         """Define the results of a contraction: the one of `sizes`, which may take an epilogue, and then the extras.
 
@@ -387,7 +389,7 @@ class Context:
         for other in others:
             other.innermost = len(other.sizes) - 1 if views[0] and len(other.sizes) == len(views[0].sizes) else None
         main = ContractionStage(shape, dtype, strides, contraction=contraction, operands=views, extras=others)
-        main.innermost = axis
+        main.innermost, main.callbacks = axis, tuple(callbacks)
         results = [Lazy.of(self.add(each)) for each in (main, *others)]
         return results[1:] if sizes is None else results
 

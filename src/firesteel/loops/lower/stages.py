@@ -77,6 +77,18 @@ class Assertion(Stage):
     condition: Term
 
 
+class Callback(NamedTuple):
+    """A function that a contraction applies to its intermediates: `value`, over `axes_of(sizes)`.
+
+    Each of `arguments` has the elements that the contraction passes at that position, and is read only at the same
+    point. So such a read needs no memory. Whatever fusion does not inline is computed from the stage itself.
+    """
+
+    sizes: Indices
+    value: Term
+    arguments: tuple[Stage, ...] = ()
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class ContractionStage(Stage):
     """A contraction and, unless `innermost` is None, its main result. Its other results are `extras`."""
@@ -84,6 +96,7 @@ class ContractionStage(Stage):
     contraction: ir.Contraction
     operands: tuple[StridedView | None, ...]
     extras: tuple[Stage, ...]
+    callbacks: tuple[Callback, ...] = ()
 
 
 @dataclass(eq=False, repr=False)

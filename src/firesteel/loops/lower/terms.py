@@ -143,6 +143,16 @@ class ArgumentTerm(Term):
         self.name = name
 
 
+class ContractionTerm(Term):
+    """What a contraction hands to its epilogue, or to a callback."""
+
+    __slots__ = ("position",)
+
+    def __init__(self, dtype: torch.dtype, position: int = 0) -> None:
+        super().__init__("contraction", dtype)
+        self.position = position
+
+
 class IndexTerm(Term):
     __slots__ = ("index",)
 

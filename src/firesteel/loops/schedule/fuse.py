@@ -39,12 +39,13 @@ from firesteel.loops.lower.stages import (
     indices_in,
     reads_in,
 )
-from firesteel.loops.lower.terms import ReduceTerm, ScanTerm, Term
+from firesteel.loops.lower.terms import ContractionTerm, ReduceTerm, ScanTerm, Term
 from firesteel.loops.schedule.group import FusionGroup, Sink, Use
 from firesteel.support.trees import leaves
 
 MAX_DEPTH = 120  # bounds the recursion over a kernel's terms
 MAX_TERMS = 400  # in a kernel; past this, compiling it costs more than the fusion saves
+MAX_CALLBACK_TERMS = 64  # up to which a callback computes again what several heads or layers share
 MAX_COPIES = 8  # of one stage's code
 MAX_MASKED_REPEATS = 2  # evaluations of each element of a cheap stage that is only read under masks
 MAX_SIBLINGS = 4  # recent kernels that a stage may join, and small writes that may share one
@@ -61,6 +62,7 @@ class Fused:
     calls: list[HostCall] = field(default_factory=list)
     expansions: list[Expansion] = field(default_factory=list)
     contractions: list[ContractionStage] = field(default_factory=list)  # those that have no epilogue
+    callbacks: dict[ContractionStage, list[FusionGroup]] = field(default_factory=dict)
     homes: dict[Stage, Stage] = field(default_factory=dict)  # whose memory a stage shares
     deferred: dict[FusionGroup, BufferStage] = field(default_factory=dict)  # writes to a copy, replayed at the commit
     used: set[Stage] = field(default_factory=set)
@@ -131,6 +133,8 @@ class _Fuser:
         self.recent: deque[tuple[FusionGroup, Computed, set[Stage]]] = deque(maxlen=MAX_SIBLINGS)
 
     def place(self, event: Event) -> None:
+        if self.result.callbacks and isinstance(event, Stage) and event in self.uses:
+            self.serve_callbacks(event)
         if isinstance(event, HostCall):
             self.hold((event.args, event.kwargs), event.position)
             self.result.calls.append(event)
@@ -379,9 +383,9 @@ class _Fuser:
             return
         if stage.innermost is None:
             self.result.contractions.append(stage)
-            self.hold(stage.operands, stage.position)
+            self.place_operands(stage, stage.position)
             return
-        result = Term("contraction", stage.dtype)
+        result = ContractionTerm(stage.dtype)
         uses = self.first_reader(stage, before=min([self.result.commit - 1, *needed]))
         if uses and _can_be_epilogue(stage, *uses[0]):
             group, first = uses[0]
@@ -396,7 +400,39 @@ class _Fuser:
         group.contraction = stage
         group.divided = True
         group.origins[stage.origin] = None
-        self.hold(stage.operands, group.position)
+        self.place_operands(stage, group.position)
+
+    def place_operands(self, stage: ContractionStage, position: int) -> None:
+        self.hold(stage.operands, position)
+        for callback in stage.callbacks:
+            group = FusionGroup(callback.sizes, position, stage.origin, self.uses)
+            group.contraction, group.callback, group.divided, group.hosts = stage, callback, True, False
+            group.sinks.append(Sink(None, group.adopt(callback.value, callback.sizes, group.point)))
+            self.result.callbacks.setdefault(stage, []).append(group)
+
+    def serve_callbacks(self, stage: Stage) -> None:
+        """Take the reads of a stage out of the callbacks that are passed its elements, or had better compute them."""
+        rest = []
+        for group, read in self.uses.pop(stage):
+            if group.callback and group.contraction and stage in group.callback.arguments:
+                passed = ContractionTerm(group.contraction.dtype, group.callback.arguments.index(stage))
+                read.inlined = passed.stored_as(stage.dtype)
+            elif group.callback and isinstance(stage, Computed) and self.belongs_in(group, stage):
+                self.inline(stage, [(group, read)])
+            else:
+                rest.append((group, read))
+        if rest:
+            self.uses[stage] = rest
+
+    def belongs_in(self, group: FusionGroup, stage: Computed) -> bool:
+        """Whether it follows from a callback's arguments, or is a large matrix that is cheaper computed than stored."""
+        if group.callback is None or stage.body is None or stage.body.op in ("reduce", "checked") or stage in self.held:
+            return False
+        if not ancestors(stage, MAX_TERMS).isdisjoint(group.callback.arguments):
+            return group.size <= MAX_TERMS
+        is_large = self.cx.count(stage.sizes) >= self.cx.count(group.sizes[-2:]) and not self.is_small(stage.sizes)
+        is_cheap = stage.own_cost <= CHEAP and not any(read.args for read in reads_in(stage.body))
+        return is_large and is_cheap and not stage.per_row and group.size <= MAX_CALLBACK_TERMS
 
 
 def _can_be_epilogue(stage: ContractionStage, group: FusionGroup, read: Read) -> bool:

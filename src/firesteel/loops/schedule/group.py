@@ -12,7 +12,7 @@ from firesteel.loops.ir import axes
 from firesteel.loops.ir.axes import Bindings, Indices, axes_of, bindings, loops_in, rewrite, varying
 from firesteel.loops.ir.index import Index, Symbol, extent_of, product, stride_along
 from firesteel.loops.lower import terms
-from firesteel.loops.lower.stages import ContractionStage, NodeOrigin, Read, Stage, indices_in
+from firesteel.loops.lower.stages import Callback, ContractionStage, NodeOrigin, Read, Stage, indices_in
 from firesteel.loops.lower.terms import (
     ConstantTerm,
     HadamardTerm,
@@ -29,7 +29,7 @@ Adopted: TypeAlias = dict[Term, Term]  # from the terms of a stage to those of t
 
 
 class Sink(NamedTuple):
-    """A store, or with no place a check."""
+    """A store, or with no place a check, or what a callback yields."""
 
     place: Read | None
     value: Term
@@ -58,7 +58,8 @@ class FusionGroup:
         self.block = 1  # divides the extent of the last loop of its first nest, however that is split
         self.hosts = True  # it may store the values that it needs, for later kernels
         self.can_fail = False  # it computes a checked term
-        self.contraction: ContractionStage | None = None  # whose epilogue it is
+        self.contraction: ContractionStage | None = None  # whose epilogue or callback it is
+        self.callback: Callback | None = None
         self.size = 0  # in terms
         self._uses = uses
         self._splits: Bindings = ()

@@ -25,6 +25,7 @@ from firesteel.loops.lower.stages import Read, Stage
 from firesteel.loops.lower.terms import (
     ArgumentTerm,
     ConstantTerm,
+    ContractionTerm,
     HadamardTerm,
     IndexTerm,
     RangeTerm,
@@ -114,7 +115,7 @@ class Linearizer:
         done: list[ir.Statement] = []
         for place, term, combine, condition in sinks:
             if place is None:
-                done.append(ir.Check(self.value(term)))
+                done.append((ir.Yield if self.group.callback else ir.Check)(self.value(term)))
             else:
                 value = self.value(term.stored_as(place.dtype))
                 pointer, index = self.locate(place)
@@ -197,8 +198,8 @@ class Linearizer:
                 return self.define(scope, ir.Constant, dtype, term.value, key=repr(term.value))
             case ArgumentTerm():
                 return self.define(scope, ir.Argument, dtype, term.name)
-            case Term(op="contraction"):
-                return self.define(scope, ir.ContractionResult, dtype)
+            case ContractionTerm():
+                return self.define(scope, ir.ContractionResult, dtype, term.position)
             case Term(op="checked", args=(value, condition)):
                 scope.body.append(ir.Check(self.value(condition)))
                 return self.value(value)

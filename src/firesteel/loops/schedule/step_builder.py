@@ -144,14 +144,15 @@ class StepBuilder:
         operands = tuple(self.view(each) if each else None for each in stage.operands)
         extras = tuple(self.view(extra.memory) for extra in stage.extras)
         stacks = epilogue.stacks if epilogue else (stage.origin.stack,) if stage.origin.stack else ()
-        return ir.Contract(stage.contraction, operands, epilogue, extras, stacks)
+        callbacks = tuple(self.launch(group, group.sinks) for group in self.fused.callbacks.get(stage, ()))
+        return ir.Contract(stage.contraction, operands, epilogue, extras, stacks, callbacks=callbacks)
 
     def launch(self, group: FusionGroup, sinks: Sequence[Sink]) -> ir.Launch:
         epilogue = None
-        if stage := group.contraction:
-            loops = inverse(group.resolve(group.point), stage.sizes)
+        if spanned := group.callback or group.contraction:
+            loops = inverse(group.resolve(group.point), spanned.sizes)
             assert loops is not None
-            epilogue = EpilogueLoops(stage.sizes, loops)
+            epilogue = EpilogueLoops(spanned.sizes, loops)
         draft = Linearizer(group, self.buffer, self.cx.target).run(sinks)
         key = tuple(draft.loops), tuple(draft.ordered), tuple(draft.body), epilogue, *[b.dtype for b in draft.buffers]
         if (done := self.kernels.get(key)) is None:

@@ -32,7 +32,7 @@ from firesteel.support.records import record
 from firesteel.targets.cpu.compile import compile_program
 from firesteel.targets.cpu.consumer_fusion import TileBudget, fuse_consumers
 from firesteel.targets.cpu.gemm import autotune, winograd
-from firesteel.targets.cpu.gemm.microkernel import Microkernel
+from firesteel.targets.cpu.gemm.microkernel import STRIP, Microkernel
 
 CONTRACTIONS = frozenset(
     {Matmul, QuantizedMatmul, SiblingMatmuls, Convolution, FilterGradient, Attention, AttentionGradients, Sort}
@@ -117,6 +117,7 @@ def describe(machine: Machine | None = None) -> CpuTarget:
         spill_bytes=1024 * KIB,
         min_parallel_rows=4,
         hadamard_block=64,
+        attention_strip=STRIP,
         reduction_split=ReductionSplit(length=1 << 17, results=4, parts=64),
         contractions=CONTRACTIONS,
         dot_products=tuple(DotProduct(each.left, each.kr, ONEDNN_MIN_WORK) for each in floats),

@@ -3,6 +3,7 @@
 # Rules are tried in the order of import. A mark on a function must win, so `torch_modes` precedes `torch_ops`.
 from firesteel.capture.tensors.models import (  # noqa: F401
     constructors,
+    flex_attention,
     higher_order_ops,
     overrides,
     tensor_queries,

@@ -141,7 +141,7 @@ def _or_else_in_python(tracer: TorchTracer, name: str, *, on_data: bool) -> Iter
         retrace.restart()
 
 
-def _polyfills_if(accepts: Callable[..., bool], target: str) -> Callable[[Any], Any]:
+def polyfills_if(accepts: Callable[..., bool], target: str) -> Callable[[Any], Any]:
     """Register a polyfill for the arguments that a function `accepts`. With others, the real one raises its error."""
 
     def register(polyfill: Any) -> Any:
@@ -294,7 +294,7 @@ def _can_scan(combine_fn: Any, init: Any, xs: Any, *, dim: int = 0, reverse: boo
     return len(states) > 0 and all(isinstance(each, Tensor) for each in states) and _can_sweep(xs, dim, reverse)
 
 
-@_polyfills_if(_can_scan, "torch._higher_order_ops.scan.scan")
+@polyfills_if(_can_scan, "torch._higher_order_ops.scan.scan")
 def scan(combine_fn: Any, init: Any, xs: Any, *, dim: int = 0, reverse: bool = False) -> Any:
     first = _leaves(xs)[0]
     axis = dim % first.ndim
@@ -307,7 +307,7 @@ def scan(combine_fn: Any, init: Any, xs: Any, *, dim: int = 0, reverse: bool = F
     return last, _map(lambda x: x.movedim(0, axis) if axis and axis < x.ndim else x, stacks)
 
 
-@_polyfills_if(lambda f, xs, *args: _can_sweep(xs, 0, False), "torch._higher_order_ops.map.map")
+@polyfills_if(lambda f, xs, *args: _can_sweep(xs, 0, False), "torch._higher_order_ops.map.map")
 def map_rows(f: Any, xs: Any, *args: Any) -> Any:
     step = lambda index, carry: (carry, f(_map(lambda x: x[index], xs), *args))
     return _repeat("map", step, _leaves(xs)[0].shape[0], (), False)[1]
@@ -320,7 +320,7 @@ def _can_combine(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, comb
     return combine_mode == "generic" or (combine_mode == "pointwise" and is_on_gpu)
 
 
-@_polyfills_if(_can_combine, "torch._higher_order_ops.associative_scan.associative_scan")
+@polyfills_if(_can_combine, "torch._higher_order_ops.associative_scan.associative_scan")
 def associative_scan(combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = "pointwise") -> Any:
     """On a CPU a plain scan does the least work. A GPU needs wide steps, and 16-bit sums need a tree to keep digits."""
     tensors = _leaves(xs)

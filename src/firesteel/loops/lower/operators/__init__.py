@@ -3,6 +3,7 @@
 from firesteel.loops.lower.operators import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     construction,
     convolution,
     draws,

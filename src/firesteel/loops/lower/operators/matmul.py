@@ -1,4 +1,4 @@
-"""Lowers matmuls and attention to contractions.
+"""Lowers matmuls to contractions.
 
 Biases and scales are ordinary operations here. Fusion moves them into the epilogue.
 """
@@ -8,23 +8,21 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from firesteel.loops.ir.axes import Indices, replaced
-from firesteel.loops.ir.contraction import Attention, AttentionGradients, Matmul, SiblingMatmuls
+from firesteel.loops.ir.axes import Indices
+from firesteel.loops.ir.contraction import Matmul, SiblingMatmuls
 from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import ScalarArg, require_float
 from firesteel.loops.lower.operators.views import narrow
-from firesteel.loops.lower.rules import Reason, aten, lowers, require, static
+from firesteel.loops.lower.rules import aten, lowers, require, static
 from firesteel.loops.lower.stages import BufferStage, Lazy
 from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where, widened
-from firesteel.runtime.ops.attention import FLASH, FLASH_BACKWARD, attend, attend_backward
 from firesteel.support.fx_nodes import args_of, operand, value_of
 
 
@@ -205,73 +203,3 @@ def _ends_in_heads(node: fx.Node, columns: object) -> bool:
         return all(reads_heads(u, is_split) if is_view(u) else is_split and u.op != "output" for u in view.users)
 
     return reads_heads(node, False)
-
-
-def _attention_of(
-    query: Lazy,
-    key: Lazy,
-    value: Lazy,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    attn_mask: Lazy | None = None,
-    visible: Lazy | None = None,
-    scale: float | None = None,
-    **steps: Any,
-) -> Attention:
-    """Only `attend` has `visible` and the settings of its `steps`."""
-    require_float(query, key, value)
-    width, _ = static(query.sizes[3], value.sizes[3])
-    require(dropout_p == 0, "it has dropout")
-    require(isinstance(scale, int | float | None), "its scale is known only at run time")
-    require(key.sizes[:3] == value.sizes[:3] and key.sizes[0] == query.sizes[0], Reason.SHAPES_DIFFER)
-    require(query.sizes[1] % key.sizes[1] == 0, "its query heads are not a multiple of its key heads")
-    # ATen scales the -inf of hidden scores too.
-    require(steps or not is_causal or scale is None or scale > 0, "it is causal, and its scale is not positive")
-    is_additive = attn_mask is None or (attn_mask.dtype.is_floating_point and attn_mask.rank <= 4)
-    require(is_additive, "its mask is not a float tensor of up to four dimensions")
-    scale = 1 / math.sqrt(width) if scale is None else float(scale)
-    return Attention(scale, bool(is_causal), **steps, as_written=bool(steps))
-
-
-def _masks(cx: Context, key: Lazy, settings: dict[str, Any]) -> list[Lazy | None]:
-    """Give each mask four axes and a value for each key. The other axes stay as small as they are."""
-
-    def by_key(mask: Lazy) -> Lazy:
-        return mask.expand([*((1,) * (4 - mask.rank) + mask.sizes)[:3], key.sizes[2]])
-
-    added, visible = settings.get("attn_mask"), settings.get("visible")
-    return [added and by_key(widen(cx, added)), visible and by_key(visible)]
-
-
-@lowers(FLASH, attend)
-def attention(cx: Context, query: Lazy, key: Lazy, value: Lazy, *options: Any, **settings: Any) -> Sequence[Lazy]:
-    kind = _attention_of(query, key, value, *options, **settings)
-    operands = [widen(cx, query), key, value, *_masks(cx, key, settings)]
-    rows = query.sizes[:3]
-    sizes = (*rows, value.sizes[3])
-    return cx.contract(kind, operands, sizes, widened(query.dtype), innermost=[3] * 5, extras=[rows])
-
-
-@lowers(FLASH_BACKWARD, attend_backward)
-def attention_gradients(cx: Context, gradient: Lazy, *args: Any, **settings: Any) -> Sequence[Lazy]:
-    query, key, value, result, logsumexp, *options = args
-    kind = AttentionGradients(_attention_of(query, key, value, *options, **settings))
-    if isinstance(group := query.sizes[1] // key.sizes[1], int):
-        parts, shares = cx.target.split_attention_gradients(cx.count(key.sizes[:2]), group, cx.hint(key.sizes[2]))
-        kind = AttentionGradients(kind.forward, parts, shares)
-    gradient = widen(cx, gradient)
-    # A plain softmax sums the weights' gradients. An infinite gradient gives those both signs, and their sum is NaN.
-    term = (lambda g, y: g * y + g * 0) if kind.forward.as_written and not kind.forward.is_safe else Term.__mul__
-    overlap = cx.emit(aten.sum.dim_IntList, cx.pointwise(term, gradient, result), [3])
-    operands = [widen(cx, query), key, value, *_masks(cx, key, settings), gradient, logsumexp, overlap]
-    pieces = (query, kind.parts), (key, kind.shares), (value, kind.shares)
-    extras = [replaced(each.sizes, 1, each.sizes[1] * count) for each, count in pieces]
-    results = cx.contract(kind, operands, None, gradient.dtype, innermost=[3] * 6 + [None] * 2, extras=extras)
-
-    def summed(parts: Lazy, sizes: Indices, count: int) -> Lazy:
-        return cx.fold("add", sizes, (count,), lambda at, by: parts.at(replaced(at, 1, at[1] * count + by[0])))
-
-    return [
-        result if count == 1 else summed(result, each.sizes, count) for result, (each, count) in zip(results, pieces)
-    ]

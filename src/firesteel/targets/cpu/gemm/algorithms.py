@@ -28,14 +28,15 @@ from firesteel.targets.cpu.gemm import blocked, experts, flash_decoding, quantiz
 from firesteel.targets.cpu.gemm.blocking import GemmPlan
 from firesteel.targets.cpu.gemm.direct_convolution import Im2colOperand, emit_depthwise, emit_direct
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter
-from firesteel.targets.cpu.gemm.flash_attention import BackwardEmitter, ForwardEmitter
+from firesteel.targets.cpu.gemm.flash_attention import ForwardEmitter
+from firesteel.targets.cpu.gemm.flash_backward import BackwardEmitter
 from firesteel.targets.cpu.gemm.flash_decoding import AppendingAttention, DecodingEmitter
 from firesteel.targets.cpu.gemm.packing import PackedLayout
 from firesteel.targets.cpu.gemm.skinny import gemv_rows
 from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.vectorize import cost_model
 from firesteel.targets.cpu.vectorize.parallel_loops import emit_loops
-from firesteel.targets.cpu.vectorize.statements import Epilogue, Point
+from firesteel.targets.cpu.vectorize.statements import Callback, Epilogue, Point
 
 
 class GemmAlgorithm(NamedTuple):
@@ -111,13 +112,13 @@ def emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
     views = [k.next_view(view) if view else None for view in step.operands]
     extras = [k.next_view(view) for view in step.extras]
     if isinstance(step.contraction, AttentionGradients):
-        return BackwardEmitter(k, step.contraction, views, extras).emit()
+        return BackwardEmitter(k, step.contraction, views, _callbacks(k, step), extras).emit()
     assert step.epilogue is not None
     epilogue = Epilogue(Point.start(k, step.epilogue))
     if isinstance(step.contraction, AppendingAttention | Attention):
         if isinstance(step.contraction, AppendingAttention) or flash_decoding.suits(step, k.machine):
             return DecodingEmitter(k, step.contraction, views, epilogue, extras).emit()
-        return ForwardEmitter(k, step.contraction, views, epilogue, *extras).emit()
+        return ForwardEmitter(k, step.contraction, views, _callbacks(k, step), epilogue, *extras).emit()
     planned = PlannedGemm.of(step, k.machine)
     assert planned is not None, f"no algorithm for {step.contraction}"
     left, *rights = [view.pointer for view in views if view]
@@ -135,6 +136,10 @@ def emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
             _emit_algorithms(g)
     else:
         emit_gemm(0, epilogue)
+
+
+def _callbacks(k: KernelBuilder, step: ir.Contract) -> list[Callback]:
+    return [Callback(Point.start(k, launch)) for launch in step.callbacks]
 
 
 def _emit_algorithms(g: GemmEmitter) -> None:

@@ -55,6 +55,8 @@ class AppendingAttention(ir.Contraction):
 def suits(step: ir.Contract, machine: Machine) -> bool:
     if not isinstance(step.contraction, Attention) or step.contraction.causal:
         return False
+    if step.callbacks or step.contraction.in_parts or any(step.operands[5:]):
+        return False
     query, key, value = filter(None, step.operands[:3])
     lanes = machine.lanes(query.buffer.dtype)
     fills_vectors = all(static(each.sizes[3]) % lanes == 0 and each.sizes[3] != 0 for each in (key, value))
@@ -164,7 +166,7 @@ class DecodingEmitter(AttentionEmitter):
         self.logsumexp, *wholes = extras
         self.sources: Operands = operands[1:3] if wholes else (None, None)
         attention = node.attention if isinstance(node, AppendingAttention) else node
-        super().__init__(k, attention, [operands[0], *(wholes or operands[1:3]), *operands[3:]])
+        super().__init__(k, attention, [operands[0], *(wholes or operands[1:3]), *operands[3:]], ())
         self.epilogue = epilogue
         self.count_work(self.width + self.value_width, SLOWDOWN)
         self.group = static(self.heads) // static(self.key.sizes[1])

@@ -11,7 +11,8 @@ import torch
 
 from firesteel.llvm import vector_math
 from firesteel.llvm.ir_builder import Combine, IRBuilder, outlined
-from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue
+from firesteel.llvm.ssa import Condition, IntValue, Numeric, PointerValue, SSAValue
+from firesteel.runtime.ops.attention import NO_KEY
 from firesteel.targets.cpu.gemm.microkernel import STRIP_CAPACITY
 from firesteel.targets.cpu.gemm.packing import INTEGERS
 from firesteel.targets.cpu.gemm.primitives import Matrix, round_up
@@ -34,6 +35,7 @@ class Scores(NamedTuple):
     fill: SSAValue
     lead: IntValue | None  # how many columns the first row sees, unless every row sees whole vectors of them
     growth: IntValue  # how many more each further row sees
+    keep: Matrix | None = None  # the weights that dropout keeps
 
     def load(self, b: IRBuilder, row: IntValue, column: IntValue) -> SSAValue:
         """Compute one vector of scores. It is -inf past the columns that the row sees."""
@@ -45,7 +47,7 @@ class Scores(NamedTuple):
         scores = b.load(self.dots.row(row) + column, lanes) * self.scale
         if self.mask is not None:
             scores += b.load(self.mask.row(row) + column, lanes, seen)
-        scores = self.where_visible(b, row, column, scores, self.fill)
+        scores = self.where(b, self.visible, row, column, scores, self.fill)
         return scores if seen is None else b.select(seen, scores, -math.inf)
 
     def highest(self, b: IRBuilder, row: IntValue, least: SSAValue) -> SSAValue:
@@ -55,22 +57,24 @@ class Scores(NamedTuple):
             maximum.value = b.max(self.load(b, row, column), maximum.value)
         return maximum.value
 
-    def exponentiate(self, b: IRBuilder, row: IntValue, shift: SSAValue, sums: SSAValue) -> SSAValue:
-        """Replace a row's dot products by `exp(score - shift)`, and add those to the lanes of `sums`."""
+    def exponentiate(
+        self, b: IRBuilder, row: IntValue, shift: SSAValue, sums: SSAValue, in_parts: bool = False
+    ) -> SSAValue:
+        """Replace a row's dot products by `exp(score - shift)`, and add those to the lanes of `sums` before dropout."""
         total = b.variable(sums)
         with b.loop(0, self.columns, sums.lanes) as column:
-            vector = _exp(self.load(b, row, column) - shift)
-            b.store(self.dots.row(row) + column, vector)
+            vector = _exp(_below(self.load(b, row, column), shift, in_parts))
+            b.store(self.dots.row(row) + column, self.where(b, self.keep, row, column, vector, 0.0))
             total.value += vector
         return total.value
 
-    def where_visible(
-        self, b: IRBuilder, row: IntValue, column: IntValue, vector: SSAValue, otherwise: SSAValue | float
+    def where(
+        self, b: IRBuilder, mask: Matrix | None, row: IntValue, column: IntValue, vector: SSAValue, otherwise: Numeric
     ) -> SSAValue:
-        if self.visible is None:
+        if mask is None:
             return vector
         inside = None if self.lead is None else b.first(self.columns - column, vector.lanes)
-        return b.select(b.load(self.visible.row(row) + column, vector.lanes, inside), vector, otherwise)
+        return b.select(b.load(mask.row(row) + column, vector.lanes, inside), vector, otherwise)
 
 
 class SoftmaxState(NamedTuple):
@@ -85,7 +89,9 @@ class SoftmaxState(NamedTuple):
 
 
 @outlined
-def online_softmax(b: IRBuilder, scores: Scores, state: SoftmaxState, width: IntValue, resumes: Condition) -> None:
+def online_softmax(
+    b: IRBuilder, scores: Scores, state: SoftmaxState, width: IntValue, resumes: Condition, *, in_parts: bool
+) -> None:
     """Replace the dot products by `exp(score - maximum)`. If it `resumes`, rescale the state to the new maximum."""
     dtype = state.maxima.dtype
     lanes = b.machine.lanes(dtype)
@@ -102,11 +108,11 @@ def online_softmax(b: IRBuilder, scores: Scores, state: SoftmaxState, width: Int
         shift = _shift(new_maximum)
         weight = b.variable(b.value(0.0, dtype, lanes))
         with b.when(resumes):
-            decay = _exp(b.splat(b.load(state.maxima + row) - shift, lanes))
+            decay = _exp(b.splat(_below(b.load(state.maxima + row), shift, in_parts), lanes))
             weight.value = b.load(state.weights.row(row), lanes) * decay
             with b.loop(0, width, lanes) as column:
                 b.store(state.totals.row(row) + column, b.load(state.totals.row(row) + column, lanes) * decay)
-        b.store(state.weights.row(row), scores.exponentiate(b, row, shift, weight.value))
+        b.store(state.weights.row(row), scores.exponentiate(b, row, shift, weight.value, in_parts))
         b.store(state.maxima + row, new_maximum)
 
 
@@ -125,13 +131,37 @@ def exponentiate(b: IRBuilder, scores: Scores, maxima: PointerValue, weights: Ma
         b.store(weights.row(row), scores.exponentiate(b, row, _shift(b.load(maxima + row)), zeros))
 
 
+@outlined
+def reset(b: IRBuilder, state: SoftmaxState, rows: IntValue, width: IntValue) -> None:
+    """Give rows the state of having seen no key, from which they can resume."""
+    dtype = state.maxima.dtype
+    zeros = b.value(0.0, dtype, b.machine.lanes(dtype))
+    with b.loop(0, rows) as row:
+        b.store(state.maxima + row, b.value(-math.inf, dtype))
+        b.store(state.weights.row(row), zeros)
+        with b.loop(0, width, zeros.lanes) as column:
+            b.store(state.totals.row(row) + column, zeros)
+
+
+def _below(score: SSAValue, shift: SSAValue, in_parts: bool) -> SSAValue:
+    """A log-sum-exp that the user reads is +inf if a score is, unless another is NaN."""
+    return score.builder.select(score.eq(shift), 0.0, score - shift) if in_parts else score - shift
+
+
 def _shift(maximum: SSAValue) -> SSAValue:
     return maximum.builder.max(maximum, torch.finfo(maximum.dtype).min)  # a hidden row must not compute -inf - -inf
 
 
 @outlined
 def normalize(
-    b: IRBuilder, state: SoftmaxState, logsumexp: Matrix, rows: IntValue, factors: PointerValue, *, is_safe: bool
+    b: IRBuilder,
+    state: SoftmaxState,
+    logsumexp: Matrix,
+    rows: IntValue,
+    factors: PointerValue,
+    *,
+    is_safe: bool,
+    in_parts: bool = False,
 ) -> None:
     """Store each row's log-sum-exp, and the factor that divides its totals by the sum of its weights."""
     lanes = b.machine.lanes(factors.dtype)
@@ -139,27 +169,46 @@ def normalize(
         weight = _fold_rows(b, state.weights, row, operator.add)
         hidden = weight.eq(0.0) & is_safe
         maxima = state.maxima + row
-        b.store(maxima, b.select(hidden, 0.0, b.load(maxima, lanes) + vector_math.log(weight)))
-        b.store(factors + row, b.select(hidden, 1.0, 1.0 / weight))
+        highest, rest, factor = b.load(maxima, lanes), vector_math.log(weight), 1.0 / weight
+        if in_parts:
+            b.store(state.weights.row(row), b.select(hidden, NO_KEY, rest))
+            factor = b.select(highest.eq(math.inf), math.nan, factor)
+        b.store(maxima, b.select(hidden, 0.0, highest if in_parts else highest + rest))
+        b.store(factors + row, b.select(hidden, 1.0, factor))
     with b.loop(0, rows, runs=True) as row:
         b.store(logsumexp.row(row), b.load(state.maxima + row))
+        if in_parts:
+            b.store(logsumexp.row(row) + 1, b.load(state.weights.at(row & -lanes, row & (lanes - 1)).start))
 
 
 @outlined
 def softmax_gradient(
-    b: IRBuilder, scores: Scores, grads: Matrix, logsumexp: Matrix, delta: Matrix, scale: SSAValue
+    b: IRBuilder,
+    scores: Scores,
+    grads: Matrix,
+    logsumexp: Matrix,
+    delta: Matrix,
+    scale: SSAValue,
+    gain: SSAValue,
+    *,
+    in_parts: bool,
 ) -> None:
-    """Replace the dot products by the weights, and the weights' gradient in `grads` by that of the dot products."""
+    """Replace the dot products by the weights after dropout, and those weights' gradient in `grads` by their own."""
     lanes = b.machine.lanes(scores.scale.dtype)
     with b.loop(0, scores.rows) as row:
         shift = b.load(logsumexp.row(row))
+        rest = b.load(logsumexp.row(row) + 1) if in_parts else None
         mean = b.load(delta.row(row))
         with b.loop(0, scores.columns, lanes) as column:
-            weight = _exp(scores.load(b, row, column) - shift)
+            exponent = scores.load(b, row, column) - shift
+            kept = weight = _exp(exponent if rest is None else exponent - rest)
             address = grads.row(row) + column
-            b.store(scores.dots.row(row) + column, weight)
-            grad = weight * (b.load(address, lanes) - mean) * scale
-            b.store(address, scores.where_visible(b, row, column, grad, 0.0))
+            grad = b.load(address, lanes)
+            if scores.keep:
+                noise = scores.where(b, scores.keep, row, column, b.splat(gain, lanes), 0.0)
+                kept, grad = weight * noise, grad * noise
+            b.store(scores.dots.row(row) + column, kept)
+            b.store(address, scores.where(b, scores.visible, row, column, weight * (grad - mean) * scale, 0.0))
 
 
 @outlined

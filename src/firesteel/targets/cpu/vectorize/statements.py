@@ -155,17 +155,36 @@ class Epilogue:
 
     def emit(self, indices: Sequence[IntValue], value: SSAValue, mask: SSAValue | None = None, axis: int = -1) -> None:
         """Emit the body for a vector of the result that starts at `indices` and lies along `axis`."""
-        loops = self.kernel.loops
         if self._corner:
             indices = [index + first for index, first in zip(indices, self._corner, strict=True)]
-        point = self.start.at(dict(zip(loops, indices, strict=True)))
-        if loops:
-            point = point.vector_at(loops[axis], indices[axis], value.lanes, mask)
-        for statement in self.kernel.body:
-            if isinstance(statement, ir.ContractionResult):
-                point[statement.result] = value.to(statement.result.dtype)
-            else:
-                point.run(statement)
+        _run_at(self.start, indices, [value], mask, axis)
+
+
+class Callback:
+    """Emits a function that a contraction applies to vectors along the last axis of its intermediates."""
+
+    def __init__(self, start: Point) -> None:
+        self.start = start
+
+    def __call__(self, indices: Sequence[IntValue], arguments: Sequence[SSAValue], mask: SSAValue | None) -> SSAValue:
+        last = self.start.kernel.body[-1]
+        assert isinstance(last, ir.Yield)
+        return self.start.k.splat(_run_at(self.start, indices, arguments, mask, -1)[last.value], arguments[0].lanes)
+
+
+def _run_at(
+    start: Point, indices: Sequence[IntValue], given: Sequence[SSAValue], mask: SSAValue | None, axis: int
+) -> Point:
+    loops = start.kernel.loops
+    point = start.at(dict(zip(loops, indices, strict=True)))
+    if loops:
+        point = point.vector_at(loops[axis], indices[axis], given[0].lanes, mask)
+    for statement in start.kernel.body:
+        if isinstance(statement, ir.ContractionResult):
+            point[statement.result] = given[statement.position].to(statement.result.dtype)
+        elif not isinstance(statement, ir.Yield):
+            point.run(statement)
+    return point
 
 
 def _apply(point: Point, statement: ir.Apply) -> SSAValue:

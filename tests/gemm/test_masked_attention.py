@@ -1,0 +1,122 @@
+"""Block skipping, dropout and modified scores in the fused kernel, forward and backward."""
+
+import math
+
+import pytest
+import torch
+from gemm_harness import TARGETS, check
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_attention import attend_and_back, heads
+from torch.nn import functional as F
+
+import firesteel
+from firesteel.report import logs
+
+LOWEST = torch.finfo().min
+
+
+def window(queries, keys, before=50, after=0):
+    distance = torch.arange(queries)[:, None] - torch.arange(keys)
+    return (distance < before) & (distance >= -after)
+
+
+def documents(length):
+    numbers = torch.arange(length) // 70
+    return numbers[:, None] == numbers
+
+
+def check_training(function, *calls, skips=True, tolerance=1e-4):
+    """Compare results, gradients and the generator's state with eager's. No product may be left unfused."""
+    compiled = firesteel.compile(function, fullgraph=True)
+
+    def run(attend, args):
+        torch.manual_seed(1)
+        leaves = [each.clone().requires_grad_() for each in args[:3]]
+        result = attend(*leaves, *args[3:])
+        gradient = torch.linspace(-1, 1, result.numel(), dtype=result.dtype).sin().view(result.shape)
+        return result, torch.autograd.grad(result, leaves, gradient), torch.get_rng_state().long()
+
+    with logs.captured("schedule") as schedules:
+        for args in calls:
+            results = run(compiled, args), run(function, args)
+            torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance, equal_nan=True)
+    steps = [line for each in schedules for line in each.splitlines() if "attention(" in line or "matmul(" in line]
+    assert len(steps) == 2 and "matmul" not in "".join(steps), steps
+    query, key = calls[0][:2]
+    summary = f"{-(-query.shape[2] // 24)}, {key.shape[2]}]"
+    assert sum(summary in step for step in steps) == 2 * skips, steps
+
+
+def spoiled(position, number, *rest):
+    operands = [each.clone() for each in heads(260, 260)]
+    operands[position][0, 1, 130, 2] = number
+    return *operands, *rest
+
+
+@settings(max_examples=settings().max_examples // 5)
+@given(
+    st.sampled_from([(96, 192), (130, 300), (530, 515)]),
+    st.sampled_from([(1, 0), (60, 0), (-100, 200), (0, 0)]),
+    st.booleans(),
+    st.sampled_from([torch.float32, torch.float64]),
+    st.sampled_from(TARGETS),
+    st.integers(1, 5),
+)
+def test_any_band_equals_eager(lengths, band, causal, dtype, target, threads):
+    mask = torch.zeros(lengths, dtype=dtype).masked_fill(~window(*lengths, *band), -math.inf)
+    check(attend_and_back(causal), *heads(*lengths, group=2, dtype=dtype), mask, target=target, threads=threads)
+
+
+def test_skipping_keeps_what_is_not_finite_in_hidden_places():
+    calls = [spoiled(0, 0.0, window(260, 260)), spoiled(0, 0.0, documents(260))]
+    calls += [spoiled(position, math.nan, documents(260)) for position in range(3)]
+    check_training(F.scaled_dot_product_attention, *calls)
+
+
+@pytest.mark.parametrize("fill", [-math.inf, -1e9])
+def test_a_bad_key_stays_inside_its_document(fill):
+    attend = lambda q, k, v, shown: (q @ k.mT / 4).masked_fill(~shown, fill).softmax(-1) @ v
+    with_empty_row = documents(260).index_fill(0, torch.tensor([140]), False)
+    calls = [spoiled(1, number, documents(260)) for number in (0.0, math.nan)]
+    check_training(attend, *calls, spoiled(2, math.inf, documents(260)), spoiled(0, 0.0, with_empty_row))
+
+
+def test_a_finite_mask_hides_only_beside_a_higher_term():
+    attend = lambda q, k, v, mask: (q @ k.mT / 4 + mask).softmax(-1) @ v
+    mask = torch.where(window(260, 260), 0, LOWEST)
+    even, weak = mask.index_fill(0, torch.tensor([3, 200]), LOWEST), mask.clamp(min=-1e9)
+    check_training(attend, spoiled(0, 0.0, mask), spoiled(0, 0.0, even))
+    compiled, args = firesteel.compile(attend), spoiled(1, 1e11, weak)
+    compiled(*spoiled(0, 0.0, weak))
+    torch.testing.assert_close(compiled(*args), attend(*args))
+
+
+DROPOUTS = {
+    "causal": lambda q, k, v, shown: F.scaled_dot_product_attention(q, k, v, dropout_p=0.3, is_causal=True),
+    "masked": lambda q, k, v, shown: F.scaled_dot_product_attention(q, k, v, shown, dropout_p=0.1),
+    "capped": lambda q, k, v, shown: F.dropout(((q @ k.mT / 9).tanh() * 3 + shown * 2.0).softmax(-1), 0.5) @ v,
+}
+
+
+@pytest.mark.parametrize("name", DROPOUTS)
+def test_dropout_has_eager_s_bits(name):
+    calls = [spoiled(2, number, window(260, 260)) for number in (0.0, 1.0, math.nan)]
+    check_training(DROPOUTS[name], *calls, skips=name == "masked")
+
+
+def test_dropout_with_grouped_heads_of_bfloat16():
+    attend = lambda q, k, v: F.scaled_dot_product_attention(q, k, v, dropout_p=0.2, enable_gqa=True)
+    check_training(attend, heads(3, 37, group=2, dtype=torch.bfloat16), skips=False, tolerance=2e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["masked", "capped"])
+def test_a_second_derivative_passes_through_dropout(name):
+    def second(attend):
+        torch.manual_seed(1)
+        q, k, v = (each.clone().requires_grad_() for each in heads(9, 9))
+        (first,) = torch.autograd.grad(attend(q, k, v, window(9, 9, 3)).sin().sum(), q, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), (q, k, v))
+
+    torch.testing.assert_close(second(firesteel.compile(DROPOUTS[name])), second(DROPOUTS[name]))
