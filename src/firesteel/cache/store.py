@@ -23,7 +23,7 @@ import torch
 
 from firesteel.cache import codec, folder
 from firesteel.errors import OptionError
-from firesteel.platform import current_platform
+from firesteel.platform import current_platform, planned_threads
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.support.interrupts import suppress, synchronous
@@ -176,6 +176,7 @@ def settings() -> dict[str, object]:
     return {
         "compute_capabilities": [torch.cuda.get_device_capability(gpu) for gpu in gpus],
         "gradient_bucket_bytes": gradient_bucket_bytes(),  # where the backward graph is cut
+        "threads": planned_threads(),  # some kernels are tiled for them
     }
 
 

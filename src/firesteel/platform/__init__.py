@@ -34,6 +34,12 @@ def current_platform() -> Platform:
     return _current
 
 
+def planned_threads() -> int:
+    """Give the size of the team that code is compiled for: torch's thread count, unless a quota is lower."""
+    platform, threads = current_platform(), torch.get_num_threads()
+    return min(threads, platform.cores()) if platform.cores() < platform.processors() else threads
+
+
 def has_room(size: int) -> bool:
     """Whether `size` more bytes could be mapped. No page is touched."""
     with suppress(OSError):

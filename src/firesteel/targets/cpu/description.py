@@ -28,6 +28,7 @@ from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.ir.sorting import Sort
 from firesteel.loops.ir.target import DotProduct, GemmThresholds, IntegerDot, ReductionSplit, SplitK, Target
 from firesteel.options import Options
+from firesteel.platform import planned_threads
 from firesteel.support.records import record
 from firesteel.targets.cpu.compile import compile_program
 from firesteel.targets.cpu.consumer_fusion import TileBudget, fuse_consumers
@@ -110,7 +111,7 @@ def describe(machine: Machine | None = None) -> CpuTarget:
     integers = [each for each in dots if not each.left.is_floating_point]
     return CpuTarget(
         device=torch.device("cpu"),
-        threads=torch.get_num_threads(),
+        threads=planned_threads(),
         vector_bytes=machine.vector_bytes,
         cache_line_bytes=64,
         cache_bytes=256 * KIB,

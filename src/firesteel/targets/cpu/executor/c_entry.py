@@ -201,9 +201,9 @@ def _emit_steps(b: IRBuilder, platform: Platform) -> None:
 
         def run_kernel() -> None:
             kernel, parts = context["image"] + operation, b.min(work // launch_table.WORK_FOR_A_THREAD, threads)
-            alone = lambda: b.call(b.at(kernel, torch.uint8), words, 0, 1, shared)
+            own = Team(b, platform, shared)
             with b.when(step["undoes"] <= call["progress"]):
-                b.either(parts > 1, lambda: Team(b, platform, shared).lead(kernel, words, parts), alone)
+                b.either(parts > 1, lambda: own.lead(kernel, words, parts), lambda: own.run_part(kernel, words, 0, 1))
 
         def check() -> None:
             has_stopped.value = b.load(shared + team.FAILED).ne(0)

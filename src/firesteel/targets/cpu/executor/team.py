@@ -69,7 +69,7 @@ class Team:
         with b.repeat_while(lambda: phase.value < self[PHASES]):
             self[KERNEL], self[WORDS], self[PHASE] = kernel, words.address, phase.value
             ticket = self._post(parts)
-            self.run_part(b.value(0), parts)
+            self.run_part(kernel, words, 0, parts)
             self._run_unclaimed(ticket, b.value(1))
             self._await(parts - 1)
             with b.when(self[HAS_COUNTED].ne(0)):
@@ -92,9 +92,8 @@ class Team:
             self._run_unclaimed(ticket.value, thread)
         self._finish_one()
 
-    def run_part(self, part: SSAValue, parts: SSAValue) -> None:
-        b = self.b
-        b.call(b.at(self[KERNEL], torch.uint8), b.at(self[WORDS], int64), part, parts, self.memory)
+    def run_part(self, kernel: SSAValue, words: PointerValue, part: IntValue, parts: IntValue) -> None:
+        self.b.call(self.b.at(kernel, torch.uint8), words, part, parts, self.memory)
 
     def _post(self, parts: SSAValue) -> SSAValue:
         b, last = self.b, self[TICKET]
@@ -114,7 +113,7 @@ class Team:
             own, claim = part.value, line_of(self.memory, part.value) + CLAIM
             part.value = parts
             with b.when(b.atomic_load(claim) < ticket), b.when(b.atomic_max(claim, ticket) < ticket):
-                self.run_part(own, parts)
+                self.run_part(self[KERNEL], b.at(self[WORDS], int64), own, parts)
                 self._finish_one()
                 part.value = own + 1
 
