@@ -25,6 +25,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -33,6 +34,7 @@ from torch import int64
 from workloads import WORKLOADS, Workload
 
 import firesteel
+from firesteel.guards import checker
 from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.platform import Image, Library
@@ -57,7 +59,8 @@ def barrier_seconds(parts: int) -> float:
 class Part(NamedTuple):
     kernel: int  # its address
     number: int
-    nanoseconds: int
+    start: int  # in nanoseconds
+    end: int
 
 
 class Replay(Linux):
@@ -90,7 +93,7 @@ class Replay(Linux):
             b.store(words + kernel.PRIVATE_STRIDE, b.value(0))  # a core's scratch stays in its own cache
             start = cpu_clock(b)
             run_part(team, address, words, part, parts)
-            record = Part(address, b.value(part), cpu_clock(b) - start)
+            record = Part(address, b.value(part), start, cpu_clock(b))
             row = b.min(b.atomic_add(log, 1) + 1, LOG_RECORDS)
             for column, value in enumerate(record):
                 b.store(log + (row * len(record) + column), value)
@@ -110,6 +113,7 @@ class Replay(Linux):
             mock.patch.object(occupancy, "get_num_threads", lambda: self.threads),
             mock.patch.object(binding, "Library", load),
             mock.patch.multiple(Team, run_part=run_and_log, dismiss=lambda *_: None),
+            mock.patch.object(checker, "FIRST_WAIT", 1),  # guards are at once as quick as in a long run
             # The first part would take all the work that is up for taking.
             mock.patch.object(emitter, "VICTIMS", 0),
             mock.patch.object(kernel.KernelBuilder, "tasks", tasks_in_turns),
@@ -153,6 +157,14 @@ class Simulation:
     logs: list[torch.Tensor] = field(default_factory=list)
     host_times: list[float] = field(default_factory=list)  # Python, guards and ATen
 
+    def measure(self, replay: Replay) -> None:
+        replay.run(self.call, self.threads)  # it finds the caches as another team has left them
+        seconds, log = replay.run(self.call, self.threads)
+        _, numbers, starts, ends = log.unbind(1)
+        is_first = numbers == 0
+        self.logs.append(log)
+        self.host_times.append(seconds - (ends[is_first.roll(-1)] - starts[is_first]).sum().item() / 1e9)
+
     def steps(self, names: dict[int, str]) -> list[Step]:
         """A part takes the median of its times, over the rounds and over the steps that run the same kernel."""
         log = [Part(*row) for row in self.logs[0].tolist()]
@@ -164,7 +176,7 @@ class Simulation:
         rows = defaultdict(list)
         for row, key in enumerate(keys):
             rows[key].append(row)
-        times = torch.stack([each[:, -1] for each in self.logs])
+        times = torch.stack([each[:, -1] - each[:, -2] for each in self.logs])
         seconds = {key: times[:, at].median().item() / 1e9 for key, at in rows.items()}
         steps: list[Step] = []
         for part, key in zip(log, keys):
@@ -175,14 +187,17 @@ class Simulation:
 
 
 def compiled_call(load: Workload) -> Callable[[], object]:
-    fast = firesteel.compile(load.model, verify="never")
+    forward = eval("lambda inputs: model(**inputs)", {"model": load.model})  # new code, or teams would share variants
+    fast = firesteel.compile(forward, verify="never")
+    parameters = list(load.model.parameters())
 
     def call() -> object:
         with torch.set_grad_enabled(load.kind == "train"):
-            result = fast(**load.inputs)
+            result = fast(load.inputs)
         if load.kind == "train":
             result.loss.backward()
-            load.model.zero_grad()
+            for parameter in parameters:
+                parameter.grad = None
         return result
 
     return call
@@ -195,22 +210,20 @@ def simulate(replay: Replay, load: Workload, teams: list[int], rounds: int) -> l
         with time_kernels() as times:
             replay.run(each.call, each.threads)
         each.kernels = {kernel.name: kernel for kernel in times}
+        replay.run(each.call, each.threads)
     for _ in range(rounds):
         for each in simulations:
-            seconds, log = replay.run(each.call, each.threads)
-            each.logs.append(log)
-            each.host_times.append(seconds - log[:, -1].sum().item() / 1e9)
+            each.measure(replay)
     return simulations
 
 
 def report(name: str, simulations: list[Simulation], names: dict[int, str], listed: int) -> dict[int, float]:
-    """Print a row for each team, and give their efficiencies. A team's own host time would include its many clocks."""
+    """Print a row for each team, and give their efficiencies."""
     alone, *teams = simulations
-    host = min(alone.host_times)
-    whole = host + sum(step.span for step in alone.steps(names))
+    whole = median(alone.host_times) + sum(step.span for step in alone.steps(names))
     efficiencies = {}
     for team in teams:
-        steps = team.steps(names)
+        host, steps = median(team.host_times), team.steps(names)
         path = host + sum(step.span for step in steps)
         serial = host + sum(step.span for step in steps if len(step.parts) == 1)
         barriers = [barrier_seconds(len(step.parts)) for step in steps if len(step.parts) > 1]

@@ -20,10 +20,12 @@ from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.options import Options
+from firesteel.platform import planned_threads
 from firesteel.targets.cpu.executor import team
 
 WORK, SHARED, PRIVATE, PRIVATE_STRIDE, FIRST_ARGUMENT = range(5)
 CACHE_LINE = 64
+LARGE_TEAM = 4  # from which a thread's share is small enough for its edges to count
 
 
 class KernelView(NamedTuple):
@@ -126,6 +128,11 @@ class KernelBuilder(IRBuilder):
     @property
     def is_alone(self) -> bool:
         return self.thread is not self._scratch_slot
+
+    @property
+    def has_large_team(self) -> bool:
+        """Whether the code is meant for many threads. It must be right for any number."""
+        return not self.is_alone and planned_threads() >= LARGE_TEAM
 
     def call_alone(self, kernel: str, shared: PointerValue, private: PointerValue, words: Sequence[SSAValue]) -> None:
         """Call another kernel as a whole team of one, with this scratch, and with its arguments as `words`."""

@@ -19,6 +19,7 @@ from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, STRIP_CAPACITY
 from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, as_words, pack, unpack
 from firesteel.targets.cpu.gemm.prefetch import Prefetcher
 from firesteel.targets.cpu.gemm.primitives import Matrix, capped, ceil_div, is_one, round_up, static, unravel
+from firesteel.targets.cpu.gemm.team_grid import Grid, choose_grid
 
 WORTH_PACKING = 4 * STRIP  # rows for which a thread packs a block again
 MAX_PARTITION = 768  # rows
@@ -139,6 +140,16 @@ def _matrix_strip(g: GemmEmitter, left: Matrix, top: IntValue, rows: IntValue, d
     return Matrix(copy, stride)
 
 
+def _prefetch_strip(g: GemmEmitter, prefetcher: Prefetcher, strip: Matrix, rows: IntValue, block: CacheBlock) -> None:
+    """The rows of a narrow share come from afar, and meet too few panels to make up for the wait."""
+    k, registers, steps = g.k, g.plan.registers, block.depth // g.plan.microkernel.kr
+    tiles = STRIP // registers.mr * ceil_div(block.columns, registers.nr)
+    at_once = lambda: prefetcher.span(strip.start, rows * block.depth, tiles, steps)
+    k.either(
+        k.value(block.depth).eq(strip.row_stride), at_once, lambda: prefetcher.rows(strip, rows, block.depth, steps)
+    )
+
+
 def emit(
     g: GemmEmitter,
     operand: type[StridedOperand] = StridedOperand,
@@ -147,13 +158,14 @@ def emit(
     """A convolution's `indirect(top, rows, tap_stride)` emits the offsets of a strip of rows."""
     k, plan, registers, blocks = g.k, g.plan, g.plan.registers, g.plan.blocks
     kc, nc = (k.pick(g.rows >= MANY_ROWS, *both) for both in zip(blocks.many_rows, blocks.few_rows))
-    column_blocks = ceil_div(g.columns, nc)
     depth = k.max(g.depth, 1)
     prefetcher = Prefetcher.idle(k)
     held_rows = STRIP_CAPACITY if blocks.mc is None else capped(g.rows, blocks.mc) + MAX_MR
     sums = g.scratch(held_rows, blocks.largest.nc + g.lanes)  # the padding keeps rows out of one another's cache sets
 
-    partitions, partition_rows = _partition_rows(g, column_blocks)
+    partitions, nc = _grid(g, nc)
+    partition_rows = g.rows if is_one(partitions) else round_up(ceil_div(g.rows, partitions), registers.mr)
+    column_blocks = ceil_div(g.columns, nc)
     jobs = g.batch * partitions * column_blocks
     steal = STRIP if g.packed else WORTH_PACKING
     with chunks(k, jobs, partition_rows, registers.mr, blocks.mc, steal) as chunk:
@@ -181,23 +193,29 @@ def emit(
                 if plan.packs_left and not is_one(left.column_stride):  # a strip is a little of many pages
                     following = left.at(top + row + height, first).transposed
                     prefetcher.urgent.edge(following, k.select(row + height < rows, block.depth, 0), STRIP, steps)
+                elif k.has_large_team and not indirection:
+                    following = k.min(rows - row - height, STRIP)
+                    _prefetch_strip(g, prefetcher.urgent, left.at(top + row + height, first), following, block)
                 gemm = BlockGemm(strip, panels, out, height, columns, steps, first > 0, prefetcher, indirection)
                 gemm._replace(groups=g.groups_at(top + row, column, first)).emit(k, registers)
                 with k.when(block.is_last):
                     g.finish(item, out, top + row, height, column, columns)
 
 
-def _partition_rows(g: GemmEmitter, column_blocks: IntValue) -> tuple[IntValue, IntValue]:
-    """Cut a tall GEMM along M, and give the number and the height of the partitions. Each packs the blocks again.
+def _grid(g: GemmEmitter, nc: IntValue) -> Grid:
+    """Cut a tall GEMM along M, and any GEMM as suits a large team. Each partition packs the blocks again.
 
     A thread then keeps to rows that it has probably just written, and they stay in cache for all the blocks.
     """
     k, rows = g.k, g.rows
     weights = g.columns * g.plan.taps  # for each term of a row
-    is_tall = (rows >= 2 * WORTH_PACKING) & (MAX_WEIGHTS_PER_ROW * rows >= weights) & (column_blocks > 1)
-    if is_tall is False:
-        return 1, rows
+    is_tall = (rows >= 2 * WORTH_PACKING) & (MAX_WEIGHTS_PER_ROW * rows >= weights) & (g.columns > nc)
     threads_per_item = ceil_div(k.threads, k.max(g.batch, 1))
+    if k.has_large_team:
+        grid = choose_grid(k, g.plan, threads_per_item, rows, g.columns, nc)
+        fitting = round_up(ceil_div(rows, MAX_PARTITION), grid.partitions)
+        return grid._replace(partitions=k.pick(is_tall, fitting, grid.partitions))
+    if is_tall is False:
+        return Grid(1, nc)
     wanted = k.min(round_up(ceil_div(rows, MAX_PARTITION), threads_per_item), rows // WORTH_PACKING)
-    partitions = k.pick(is_tall, wanted, 1)
-    return partitions, round_up(ceil_div(rows, partitions), g.plan.registers.mr)
+    return Grid(k.pick(is_tall, wanted, 1), nc)

@@ -215,7 +215,8 @@ def emit_transposed(g: GemmEmitter) -> None:
     k, plan = g.k, g.plan
     microkernel = _transposed_microkernel(plan)
     spread = microkernel.lanes_per_result
-    registers = microkernel.blocking(k.machine, STRIP, plan.known_rows and plan.known_rows * spread)
+    known_columns = None if k.has_large_team else STRIP  # its threads get no whole number of tiles
+    registers = microkernel.blocking(k.machine, known_columns, plan.known_rows and plan.known_rows * spread)
     layout = registers.layout
     steps = static(plan.k_axis.extent) // layout.kr
     max_rows = round_up(capped(g.rows, transposed_rows(plan)), layout.nr)
@@ -225,15 +226,15 @@ def emit_transposed(g: GemmEmitter) -> None:
     panels = Panels(k.private(layout.word, steps * max_rows), layout.nr, steps * layout.nr)
     pack(k, layout, left.transposed, panels, steps * layout.kr, g.rows)
 
-    grain = math.lcm(registers.mr, g.lanes)
-    longest = round_up(TRANSPOSED_CHUNK, grain)
+    whole_tiles = math.lcm(registers.mr, g.lanes)
+    grain, longest = g.lanes if k.has_large_team else whole_tiles, round_up(TRANSPOSED_CHUNK, whole_tiles)
     width = g.rows * spread
     fitting = k.machine.l2 // 2 // layout.word.itemsize // max_rows  # steps of packed rows in half of L2
     kc = round_up(balanced(steps, min(fitting, 2 * MAX_KC)), g.lanes)
     sums = g.scratch(longest, max_rows * spread + g.lanes)
     out = g.scratch(max_rows * spread, longest)
     prefetcher = Prefetcher.idle(k)
-    with chunks(k, g.batch, g.columns, grain, longest, steal=grain) as (item, column, columns, _):
+    with chunks(k, g.batch, g.columns, grain, longest, steal=whole_tiles) as (item, column, columns, _):
         right = g.matrices(item)[1]
         weights = as_words(right, layout.kr).transposed
         tiles = ceil_div(columns, registers.mr) * k.max(width // registers.nr, 1)  # an edge finds them in cache
