@@ -42,7 +42,7 @@ from firesteel.platform.linux import Linux
 from firesteel.runtime.cpu import binding, occupancy
 from firesteel.runtime.cpu.timing import KernelTime, time_kernels
 from firesteel.targets.cpu import kernel
-from firesteel.targets.cpu.executor.team import Team
+from firesteel.targets.cpu.executor.team import FIRST_THREAD, PRIVATE_STRIDE, Team
 from firesteel.targets.cpu.gemm import emitter
 
 TARGETS = {"bert": 0.8, "vit": 0.8, "train_llama": 0.8, "resnet50": 0.7}
@@ -90,10 +90,10 @@ class Replay(Linux):
 
         def run_and_log(team: Team, address: SSAValue, words: PointerValue, part: IntValue, parts: IntValue) -> None:
             b, log = team.b, team.b.at(team.b.value(replay.log.data_ptr()), int64)
-            b.store(words + kernel.PRIVATE_STRIDE, b.value(0))  # a core's scratch stays in its own cache
+            b.store(words + PRIVATE_STRIDE, b.value(0))  # a core's scratch stays in its own cache
             start = cpu_clock(b)
             run_part(team, address, words, part, parts)
-            record = Part(address, b.value(part), start, cpu_clock(b))
+            record = Part(address, b.load(words + FIRST_THREAD) + part, start, cpu_clock(b))
             row = b.min(b.atomic_add(log, 1) + 1, LOG_RECORDS)
             for column, value in enumerate(record):
                 b.store(log + (row * len(record) + column), value)
@@ -139,7 +139,7 @@ def cpu_clock(b: IRBuilder) -> SSAValue:
 
 
 class Step(NamedTuple):
-    """One phase of a kernel."""
+    """One phase of a kernel, or kernels that run side by side, which go under the name of the first."""
 
     kernel: str
     parts: list[float]  # the seconds of each
@@ -246,9 +246,8 @@ def list_steps(team: Simulation, steps: list[Step], path: float, count: int) -> 
     for name in sorted(spans, key=spans.__getitem__, reverse=True)[:count]:
         own, known = by_kernel[name], team.kernels[name]
         busy = sum(sum(step.parts) for step in own) / (team.threads * spans[name])
-        rate = known.flops / known.calls * len(own) / spans[name] / team.threads / 1e9
         code = " ".join(known.code.split())[:100]
-        print(f"    {spans[name] / path:5.1%} {len(own):3} runs, {busy:4.0%} busy, {rate:3.0f} GFLOPS a core: {code}")
+        print(f"    {spans[name] / path:5.1%} {len(own):3} runs, {busy:4.0%} busy: {code}")
 
 
 def main() -> int:

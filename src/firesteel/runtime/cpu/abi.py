@@ -102,3 +102,6 @@ class StepHead(NamedTuple):
     target: int  # the number of a step
     may_pause: int  # before it
     undoes: int  # it is skipped unless the progress is at least this
+    team: int  # 0, or the size of the team in which it runs side by side with the steps that follow
+    overlap: int  # the number of those steps, with itself
+    threads: int  # that it then gets

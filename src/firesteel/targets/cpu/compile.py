@@ -6,6 +6,7 @@ The host program makes one call of the executor for each run of kernels, and tak
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.analysis import may_fail, scalars_defined_by
 from firesteel.options import Options
-from firesteel.platform import current_platform
+from firesteel.platform import current_platform, planned_threads
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
@@ -36,6 +37,7 @@ from firesteel.targets.cpu.gemm.autotune import tune
 from firesteel.targets.cpu.gemm.loop_packing import pack_ahead_of_loops
 from firesteel.targets.cpu.gemm.prepack import pack_constants
 from firesteel.targets.cpu.kernel_set import EmittedKernel, KernelSet, is_kernel, pointers_of, strips_of
+from firesteel.targets.cpu.overlap import find_overlaps
 from firesteel.targets.cpu.row_parts import schedule_loops
 from firesteel.targets.cpu.sampling.samplers import attach_samplers
 from firesteel.targets.host import HostStatement, NativeStep, build_host_program
@@ -161,7 +163,7 @@ class CpuLaunches:
         nested = analysis.walk(step for step, _ in steps)
         emitted = {id(step): self._kernels.emit(step) for step in nested if is_kernel(step)}
         builder = _TableBuilder(self._program, emitted, self._uninterruptible)
-        lengths = [builder.add(step, undoes) for step, undoes in steps]
+        lengths = builder.add_all(steps)
         work = builder.assembler.work
 
         # Each thread has the same private bytes in every step, which therefore stay in its own cache.
@@ -198,8 +200,17 @@ class _TableBuilder:
         self.private_start: list[Term] = []
         self.private_stride: list[Term] = []
 
-    def add(self, step: ir.ProgramStep, undoes: int = 0) -> int:
-        """Give the number of the table's steps that it takes."""
+    def add_all(self, steps: Sequence[tuple[ir.ProgramStep, int]]) -> list[int]:
+        """Each step comes with the progress that it undoes. Give the number of the table's steps that each takes."""
+        start, team = len(self.assembler.steps), planned_threads()
+        lengths = [self._add(step, undoes) for step, undoes in steps]
+        numbers = list(itertools.accumulate(lengths, initial=start))
+        for first, shares in find_overlaps([step for step, _ in steps], self._emitted, self._program, team):
+            if set(lengths[first : first + len(shares)]) == {1}:  # no instructions lie between them
+                self.assembler.overlap(numbers[first], shares, team)
+        return lengths
+
+    def _add(self, step: ir.ProgramStep, undoes: int) -> int:
         assembler, start = self.assembler, len(self.assembler.steps)
         blocks = [functools.partial(self._add_block, block) for block in analysis.blocks(step)]
         match step:
@@ -226,12 +237,11 @@ class _TableBuilder:
         return sum((self._emitted[id(step)].serial_work for step in launches), 0)
 
     def _add_block(self, steps: Sequence[ir.ProgramStep]) -> None:
-        for step in steps:
-            self.add(step)
+        self.add_all([(step, 0) for step in steps])
 
     def _add_kernel(self, step: ir.Launch | ir.Contract | ir.Loop, undoes: int) -> None:
         kernel, pointers = self._emitted[id(step)], pointers_of(step)
-        words = [self.assembler.word(kernel.work), self.shared_start if kernel.shared_bytes != 0 else []]
+        words = [self.assembler.word(kernel.work), [], self.shared_start if kernel.shared_bytes != 0 else []]
         words += [self.private_start, self.private_stride] if kernel.private_bytes != 0 else [[], []]
         words += [self._argument(each, pointers) for each in kernel.arguments]
         may_pause = not undoes and id(step) not in self._uninterruptible

@@ -1,8 +1,8 @@
 """The calling convention of a kernel, and the builder through which it gets arguments, scratch and its team.
 
 A kernel is `void kernel(int64 *words, int64 thread, int64 threads, int64 *team)`, called once for each of `threads`
-parts. These may run at once or one after another, so none may wait for another. `words` holds the fields below, then
-its pointers and scalars in the order in which it asked for them.
+parts. These may run at once or one after another, so none may wait for another. `words` holds the fields that
+`executor/team.py` names, then its pointers and scalars in the order in which it asked for them.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from firesteel.loops.ir import index as ix
 from firesteel.options import Options
 from firesteel.platform import planned_threads
 from firesteel.targets.cpu.executor import team
+from firesteel.targets.cpu.executor.team import FIRST_ARGUMENT, FIRST_THREAD, PRIVATE, PRIVATE_STRIDE, SHARED
 
-WORK, SHARED, PRIVATE, PRIVATE_STRIDE, FIRST_ARGUMENT = range(5)
 CACHE_LINE = 64
 LARGE_TEAM = 4  # from which a thread's share is small enough for its edges to count
 
@@ -43,11 +43,12 @@ class KernelBuilder(IRBuilder):
         self.options = options or Options()
         self._words = self.pointer_parameter(torch.int64)
         self.thread, self.threads = self.parameter(), self.parameter()
-        self._scratch_slot = self.thread  # which private scratch is its own
+        self._own_thread = self.thread
         self._team = self.pointer_parameter(torch.int64)
         # In multiply-adds, of which a core does about 16 in a cycle. The executor sizes the team by it.
         self.work: ix.Index = 0
         self.flops: ix.Index | None = None  # for reports, if it is not twice `work`
+        self.needs_whole_team = False  # it uses what a team has only one of, so no kernel can run beside it
         self.private_bytes: ix.Index = 0
         self.shared_bytes: ix.Index = 0
         self.arguments: list[int | ir.Scalar] = []  # an int is a position among the step's pointers
@@ -81,7 +82,8 @@ class KernelBuilder(IRBuilder):
 
     def private(self, dtype: torch.dtype, count: ix.Index) -> PointerValue:
         """Allocate scratch of this thread's own, aligned to a cache line."""
-        start = self._word(PRIVATE) + self._scratch_slot * self._word(PRIVATE_STRIDE) + self.index(self.private_bytes)
+        slot = self._word(FIRST_THREAD) + self._own_thread
+        start = self._word(PRIVATE) + slot * self._word(PRIVATE_STRIDE) + self.index(self.private_bytes)
         self.private_bytes += _whole_lines(count * dtype.itemsize)
         return self.at(start, dtype)
 
@@ -89,6 +91,7 @@ class KernelBuilder(IRBuilder):
         """Allocate scratch that all threads see, aligned to a cache line."""
         if self.is_alone:
             return self.private(dtype, count)
+        self.needs_whole_team = True
         start = self._word(SHARED) + self.index(self.shared_bytes)
         self.shared_bytes += _whole_lines(count * dtype.itemsize)
         return self.at(start, dtype)
@@ -103,6 +106,7 @@ class KernelBuilder(IRBuilder):
             for phase in phases:
                 phase()
             return
+        self.needs_whole_team = True
         self._tell_leader(team.PHASES, len(phases))
         for number, phase in enumerate(phases):
             with self.when(self.threads.eq(1) | self.load(self._team + team.PHASE).eq(number)):
@@ -111,7 +115,7 @@ class KernelBuilder(IRBuilder):
     def counters(self) -> PointerValue:
         """Give a counter for each thread of a team of several, a cache line apart. They are zero as a phase begins."""
         self._tell_leader(team.HAS_COUNTED, 1)
-        return team.line_of(self._team, 0) + team.TAKEN
+        return team.line_of(self._team, self._word(FIRST_THREAD)) + team.TAKEN
 
     def _tell_leader(self, field: int, value: int) -> None:
         with self.when(self.thread.eq(0) & (self.threads > 1)):
@@ -127,7 +131,7 @@ class KernelBuilder(IRBuilder):
 
     @property
     def is_alone(self) -> bool:
-        return self.thread is not self._scratch_slot
+        return self.thread is not self._own_thread
 
     @property
     def has_large_team(self) -> bool:
@@ -137,7 +141,8 @@ class KernelBuilder(IRBuilder):
     def call_alone(self, kernel: str, shared: PointerValue, private: PointerValue, words: Sequence[SSAValue]) -> None:
         """Call another kernel as a whole team of one, with this scratch, and with its arguments as `words`."""
         passed = self.stack(torch.int64, FIRST_ARGUMENT + len(words))
-        header = {SHARED: shared.address, PRIVATE: private.address, PRIVATE_STRIDE: self.value(0)}
+        zero = self.value(0)
+        header = {FIRST_THREAD: zero, SHARED: shared.address, PRIVATE: private.address, PRIVATE_STRIDE: zero}
         for position, word in (*header.items(), *enumerate(words, FIRST_ARGUMENT)):
             self.store(passed + position, word)
         self.call(kernel, passed, 0, 1, self._team)
@@ -149,7 +154,7 @@ class KernelBuilder(IRBuilder):
     @contextmanager
     def tasks(self, count: IntValue) -> Iterator[SSAValue]:
         """Loop over `range(count)` with a dynamic schedule. There can be only one such loop in a phase."""
-        task = self.variable(self.thread)
+        task, self.needs_whole_team = self.variable(self.thread), True
         self._tell_leader(team.HAS_COUNTED, 1)
         with self.repeat_while(lambda: task.value < count):
             yield task.value

@@ -40,6 +40,7 @@ class EmittedKernel(NamedTuple):
     shared_bytes: ix.Index
     turns: int = 1  # if it is a loop's: how many iterations it runs at a time
     serial_work: ix.Index = 0  # what a kernel for one thread does, which declares no `work`
+    needs_whole_team: bool = True
 
 
 class KernelSet:
@@ -69,7 +70,8 @@ class KernelSet:
         info = KernelInfo(name, kind, code, _formula(flops), _formula(moved))
         symbols = ix.symbols_of(flops) | ix.symbols_of(moved)
         serial = in_program_names(step, cost_model.work(step.kernel)) if type(step) is ir.Launch and k.work == 0 else 0
-        return EmittedKernel(info, symbols, k.arguments, k.work, k.private_bytes, k.shared_bytes, serial_work=serial)
+        sizes = k.work, k.private_bytes, k.shared_bytes
+        return EmittedKernel(info, symbols, k.arguments, *sizes, 1, serial, k.needs_whole_team)
 
     def _emit_loop(self, loop: ir.Loop) -> EmittedKernel:
         """A thread takes each of its parts through one strip of iterations. It calls the steps as a team of one."""

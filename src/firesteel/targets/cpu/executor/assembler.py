@@ -7,7 +7,7 @@ The host evaluates whatever is fixed for a whole run. So a term such as `4*t*n` 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from firesteel.loops.ir import index as ix
@@ -42,6 +42,12 @@ class Assembler:
         if self._runs != 1:
             self._works.append((launch_table.WORK_OF_A_STEP, self._runs))
         self._works.append((self.typical(work), self._runs))
+
+    def overlap(self, first: int, shares: Sequence[int], team: int) -> None:
+        """Have a team of this size run steps side by side, from the number `first` on."""
+        for number, share in enumerate(shares, first):
+            self.steps[number] = self.steps[number]._replace(threads=share)
+        self.steps[first] = self.steps[first]._replace(team=team, overlap=len(shares))
 
     def typical(self, index: ix.Index) -> ix.Index:
         """Estimate an index by its value in the middle of the loops around."""

@@ -183,7 +183,7 @@ def _emit_steps(b: IRBuilder, platform: Platform) -> None:
     table = CStruct(abi.TableHead._fields, call.pointer("table"))
     cursor = CStruct(abi.RunCursor._fields, call.pointer("cursor"))
     slots, shared, registers = call.pointer("slots"), call.pointer("team"), cursor.end
-    words = b.stack(int64, table["max_words"])
+    words, own = b.stack(int64, team.MAX_KERNELS * table["max_words"]), Team(b, platform, shared)
 
     next_step, work_left = b.variable(cursor["next_step"]), b.variable(threads * call["work_left"])
     between_reviews = threads * launch_table.WORK_BETWEEN_REVIEWS
@@ -201,9 +201,25 @@ def _emit_steps(b: IRBuilder, platform: Platform) -> None:
 
         def run_kernel() -> None:
             kernel, parts = context["image"] + operation, b.min(work // launch_table.WORK_FOR_A_THREAD, threads)
-            own = Team(b, platform, shared)
+
+            def in_parts() -> None:
+                own.assign(0, kernel, words, parts)
+                own.lead(parts)
+
             with b.when(step["undoes"] <= call["progress"]):
-                b.either(parts > 1, lambda: own.lead(kernel, words, parts), lambda: own.run_part(kernel, words, 0, 1))
+                b.either(parts > 1, in_parts, lambda: own.run_part(kernel, words, 0, 1))
+
+        def run_side_by_side() -> None:
+            parts = b.variable(0)
+            with b.loop(0, step["overlap"], runs=True) as position:
+                each, its_words = _step_head(table, number + position), words + position * table["max_words"]
+                evaluate_row(b, table.start + each["row"], slots, its_words, registers)
+                b.store(its_words + team.FIRST_THREAD, parts.value)
+                parts.value += each["threads"]
+                own.assign(position, context["image"] + each["operation"], its_words, parts.value)
+                work_left.value -= b.load(its_words)
+            own.lead(parts.value)
+            next_step.value, work_left.value = number + step["overlap"], work_left.value + work
 
         def check() -> None:
             has_stopped.value = b.load(shared + team.FAILED).ne(0)
@@ -217,7 +233,9 @@ def _emit_steps(b: IRBuilder, platform: Platform) -> None:
             next_step.value = b.select(is_taken, step["target"], number + 1)
 
         is_check = operation >= abi.Instruction.READ.value
-        b.first_that_holds([(operation >= 0, run_kernel), (is_check, check), (True, compute)])
+        overlaps = step["team"].eq(threads) & context["clock"].eq(0)  # a step is timed on its own
+        cases = [(overlaps, run_side_by_side), (operation >= 0, run_kernel), (is_check, check)]
+        b.first_that_holds([*cases, (True, compute)])
         work_left.value -= work + launch_table.WORK_OF_A_STEP
         with b.when(work_left.value < 0, rarely=True), b.when(goes_on()):
             is_paused.value = has_stopped.value = _step_head(table, next_step.value)["may_pause"].ne(0)

@@ -51,6 +51,9 @@ class TableStep(NamedTuple):
     undoes: int = 0
     register: int = 0  # that an instruction sets
     target: int = 0  # of a jump
+    team: int = 0  # these three are as in `abi.StepHead`
+    overlap: int = 0
+    threads: int = 0
 
 
 def word_of(index: ix.Index) -> Word:
@@ -124,15 +127,16 @@ class LaunchTable:
         for step in self.steps:
             operation = offsets[step.operation.name] if isinstance(step.operation, KernelInfo) else step.operation
             row = first_row + len(encoded)
-            table += abi.StepHead(operation, row, step.register, step.target, step.may_pause, step.undoes)
+            head = step.register, step.target, step.may_pause, step.undoes, step.team, step.overlap, step.threads
+            table += abi.StepHead(operation, row, *head)
             encoded += _row(step.words, numbers)
 
         rows: list[Sequence[Word]] = [[self._total_work]]
         rows += [self.expected.get(slot, ()) for slot in self.slots if isinstance(slot, ir.Buffer)]
         words = [number for row in rows for number in _row(row, numbers)]
         first_float, first_tensor = (sum(_kind(slot) < kind for slot in self.slots) for kind in (FLOAT, TENSOR))
-        head = SignatureHead(first_float, first_tensor, max(map(len, rows)), len(SignatureHead._fields) + len(words))
-        return EncodedRun(array("q", [*head, *words]).tobytes(), array("q", table + encoded).tobytes())
+        start = SignatureHead(first_float, first_tensor, max(map(len, rows)), len(SignatureHead._fields) + len(words))
+        return EncodedRun(array("q", [*start, *words]).tobytes(), array("q", table + encoded).tobytes())
 
 
 def _kind(slot: Slot) -> int:

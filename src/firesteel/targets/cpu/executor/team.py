@@ -16,14 +16,19 @@ from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.platform.interface import Platform
 
-# A team shares an array of int64 on the leader's stack. Each line below is a cache line, since its writers differ.
+# The first words that a kernel is given. Its threads come after FIRST_THREAD others, if it runs beside other kernels.
+WORK, FIRST_THREAD, SHARED, PRIVATE, PRIVATE_STRIDE, FIRST_ARGUMENT = range(6)
+
+# A team shares an array of int64 on the leader's stack. Fields whose writers differ lie in separate cache lines.
 LINE = 8
 FAILED, SPINS, SLEPT_ON, AWAITED = range(4)  # the ticket that a helper sleeps on, and the count that the leader does
-TICKET, KERNEL, WORDS, PHASE = range(LINE, LINE + 4)  # what the leader has posted
-FINISHED = 2 * LINE  # parts that have been run, not counting first parts
-NEXT_TASK = 3 * LINE
-POSTED, PHASES, HAS_COUNTED = range(4 * LINE, 4 * LINE + 3)  # the leader's own. A kernel's first part sets the last two
-HEAD_WORDS = 5 * LINE
+TICKET, PHASE, KERNELS = range(LINE, LINE + 3)  # what the leader has posted
+ADDRESS, WORDS, END = KERNEL_FIELDS = range(3)  # for each of KERNELS. Its parts end at END
+MAX_KERNELS = (3 * LINE - KERNELS) // len(KERNEL_FIELDS)
+FINISHED = 3 * LINE  # parts that have been run, not counting first parts
+NEXT_TASK = 4 * LINE
+POSTED, PHASES, HAS_COUNTED = range(5 * LINE, 5 * LINE + 3)  # for the leader. A kernel's first part sets the last two
+HEAD_WORDS = 6 * LINE
 CLAIM, TAKEN = range(2)  # in the line of each part: the last ticket that it was claimed for, and a counter for stealing
 
 # A ticket is a serial number, and in its low bits the number of parts. One with no parts dismisses the helpers.
@@ -61,15 +66,20 @@ class Team:
     def __setitem__(self, field: int, value: IntValue) -> None:
         self.b.store(self.memory + field, self.b.value(value))
 
-    def lead(self, kernel: SSAValue, words: PointerValue, parts: SSAValue) -> None:
-        """Run each phase of a kernel in `parts` parts, and return when all have finished."""
+    def assign(self, position: IntValue, kernel: SSAValue, words: PointerValue, end: SSAValue) -> None:
+        """Give a kernel the parts from those of the kernel before it, up to `end`."""
+        for field, value in zip(KERNEL_FIELDS, (kernel, words.address, end)):
+            self.b.store(self.memory + (position * len(KERNEL_FIELDS) + (KERNELS + field)), value)
+
+    def lead(self, parts: SSAValue) -> None:
+        """Run each phase of the kernels that have been assigned, and return when all their parts have finished."""
         b = self.b
         phase = b.variable(0)
         self[PHASES] = 1
         with b.repeat_while(lambda: phase.value < self[PHASES]):
-            self[KERNEL], self[WORDS], self[PHASE] = kernel, words.address, phase.value
+            self[PHASE] = phase.value
             ticket = self._post(parts)
-            self.run_part(kernel, words, 0, parts)
+            self._run_assigned(b.value(0))
             self._run_unclaimed(ticket, b.value(1))
             self._await(parts - 1)
             with b.when(self[HAS_COUNTED].ne(0)):
@@ -95,6 +105,15 @@ class Team:
     def run_part(self, kernel: SSAValue, words: PointerValue, part: IntValue, parts: IntValue) -> None:
         self.b.call(self.b.at(kernel, torch.uint8), words, part, parts, self.memory)
 
+    def _run_assigned(self, part: SSAValue) -> None:
+        b = self.b
+        row, first = b.variable(KERNELS), b.variable(0)
+        read = lambda field: b.load(self.memory + (row.value + field))
+        with b.repeat_while(lambda: part >= read(END)):
+            first.value = read(END)
+            row.value += len(KERNEL_FIELDS)
+        self.run_part(read(ADDRESS), b.at(read(WORDS), int64), part - first.value, read(END) - first.value)
+
     def _post(self, parts: SSAValue) -> SSAValue:
         b, last = self.b, self[TICKET]
         ticket = (last & -SERIAL) + SERIAL + parts
@@ -113,7 +132,7 @@ class Team:
             own, claim = part.value, line_of(self.memory, part.value) + CLAIM
             part.value = parts
             with b.when(b.atomic_load(claim) < ticket), b.when(b.atomic_max(claim, ticket) < ticket):
-                self.run_part(self[KERNEL], b.at(self[WORDS], int64), own, parts)
+                self._run_assigned(own)
                 self._finish_one()
                 part.value = own + 1
 
