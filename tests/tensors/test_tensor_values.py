@@ -181,11 +181,11 @@ def test_numpy_arrays_are_inputs():
     assert agree_on(program, *calls, fullgraph=True)["graphs"] == 1
 
 
-def test_numpy_arithmetic_runs_between_graphs():
+def test_numpy_arithmetic_joins_the_graph():
     def program(x, array):
         return torch.from_numpy(np.tanh(x.sin().numpy()) + array * 2).cos(), x * torch.tensor(array.sum())
 
-    assert agree_on(program, (torch.randn(3), np.random.rand(3)))["graphs"] >= 2
+    one_graph(program, torch.randn(3), np.random.rand(3))
 
 
 def test_a_write_through_from_numpy_reaches_the_array():
@@ -200,7 +200,7 @@ def test_numpy_sees_what_a_tensor_wrote():
         )
         return [copy.deepcopy(fast(x, x.numpy())) for _ in range(2)]
 
-    assert agree(scenario)["graph_breaks"] == 2
+    assert agree(scenario)["graph_breaks"] == 0
 
 
 def test_a_module_is_converted_between_graphs():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -27,17 +28,41 @@ def detached_copies(inputs: Sequence[Any], written: Collection[int] | None = Non
     """Detach the inputs, and copy those that are `written`, or all, keeping their strides and overlaps."""
     result = [each.detach() if isinstance(each, Tensor) else each for each in inputs]
     sharers: defaultdict[Any, list[int]] = defaultdict(list)
+    dense: dict[int, Tensor] = {}
     for at, each in enumerate(result if written is None or written else ()):
         if isinstance(each, Tensor) and each.layout == torch.strided and each.numel():
-            sharers[each.device, each.untyped_storage().data_ptr() or at].append(at)
+            dense[at] = each
         elif isinstance(each, Tensor):
             result[at] = each.clone()
+    for at, each in _in_common_storages(dense).items():
+        dense[at] = each
+        sharers[each.device, each.untyped_storage().data_ptr() or at].append(at)
     for positions in sharers.values():
         if written is None or any(at in written for at in positions):
-            for at, copy in zip(positions, _copied_together([result[at] for at in positions])):
+            for at, copy in zip(positions, _copied_together([dense[at] for at in positions])):
                 result[at] = copy
     first = {id(each): at for at, each in reversed(list(enumerate(inputs)))}
     return [result[first[id(each)]] for each in inputs]
+
+
+def _in_common_storages(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+    """Give tensors one storage where theirs overlap, as those of two views of a NumPy array do."""
+    runs: list[tuple[int, int, list[int]]] = []
+    storages = {at: each.untyped_storage() for at, each in tensors.items() if each.is_cpu}
+    for start, size, at in sorted((each.data_ptr(), each.nbytes(), at) for at, each in storages.items()):
+        first, end, members = runs.pop() if runs and 0 < runs[-1][0] <= start < runs[-1][1] else (start, start, [])
+        runs.append((first, max(end, start + size), [*members, at]))
+    result = dict(tensors)
+    for first, end, members in runs:
+        if len({(storages[at].data_ptr(), storages[at].nbytes()) for at in members}) > 1:
+            first -= first % ALIGNMENT
+            memory = (ctypes.c_char * (end - first)).from_address(first)
+            whole = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+            for at in members:
+                each = tensors[at]
+                offset = (each.data_ptr() - first) // each.itemsize
+                result[at] = each.new_empty(0).set_(whole, offset, each.shape, each.stride())
+    return result
 
 
 def _copied_together(tensors: list[Tensor]) -> list[Tensor]:

@@ -240,7 +240,7 @@ class HeapMatcher:
             if isinstance(ours, Tensor):
                 self._tensors(path, ours, theirs)
             elif cls.__module__ == "numpy" and hasattr(cls, "dtype"):
-                self.difference = self.difference or difference(Pair(path, ours, theirs), Tolerance(0.0))
+                self._arrays(path, ours, theirs)
             yield from self._children(path, ours, theirs)
 
     def _is_new_pair(self, path: str, ours: object, theirs: object) -> bool:
@@ -253,6 +253,16 @@ class HeapMatcher:
         if met_with[0] is not theirs or met_with[1] is not ours:
             self._differs(path, "on one side only, it is the very object that stands elsewhere too")
         return is_new
+
+    def _arrays(self, path: str, ours: Any, theirs: Any) -> None:
+        """Compare NumPy's arrays or scalars. NumPy lays a result out in more ways than one, so strides are free."""
+        is_alike = (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        unmatched = (at for at in range(len(self._outputs)) if at not in self._real_outputs and is_alike)
+        if (at := next((at for at in unmatched if _is_made_of(ours, self._outputs[at])), None)) is None:
+            self.difference = self.difference or difference(Pair(path, ours, theirs), Tolerance(0.0))
+        else:
+            is_shared = theirs.flags.behaved and theirs.ndim and min(theirs.strides) >= 0
+            self._real_outputs[at] = torch.from_numpy(theirs if is_shared else theirs.__array__().copy())
 
     def _tensors(self, path: str, ours: Tensor, theirs: Tensor) -> None:
         if not is_ordinary(ours):  # a wrapper subclass, whose values are in its attributes
@@ -305,6 +315,15 @@ class HeapMatcher:
                 yield f"a key of {path}", key, real_key
             if value is not real_value:
                 yield f"{path}.{key}" if base in (object, type) else f"{path}[{_shown(key)}]", value, real_value
+
+
+def _is_made_of(array: Any, output: object) -> bool:
+    """Tell whether an array is `output.numpy()`, or a scalar has the bits of that."""
+    if not isinstance(output, Tensor) or output.requires_grad or str(output.dtype) != f"torch.{array.dtype}":
+        return False
+    if type(array).__name__ == "ndarray":
+        return bool(array.__array_interface__ == output.numpy().__array_interface__)
+    return output.is_cpu and not output.dim() and bool(array.tobytes() == output.numpy().tobytes())
 
 
 def _is_dunder(key: object) -> bool:

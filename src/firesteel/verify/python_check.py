@@ -84,9 +84,13 @@ class PythonCheck:
         self.rehearsal = replace(self.rehearsal, reached={})
 
     def _writes_a_temporary(self, operands: Sequence[Any], reached: dict[Source, object]) -> bool:
-        """Tell whether the graph writes a tensor that the guards made of an array. Real Python makes another."""
+        """Tell whether the graph writes an array that the guards have made. Real Python makes another."""
         lasting = set(map(id, reached.values()))
-        return bool(lasting) and any(id(operands[at]) not in lasting for at in self._graph.written)
+        if not (made := [operands[at] for at in self._graph.written if lasting and id(operands[at]) not in lasting]):
+            return False
+        arrays: list[Any] = [each for each in reached.values() if type(each).__name__ == "ndarray"]
+        addresses = {each.__array_interface__["data"][0] for each in arrays}
+        return not all(is_ordinary(each) and each.data_ptr() in addresses for each in made)
 
     def _begin(self, operands: Sequence[Any]) -> RepeatableCall | None:
         if self.graph_check:

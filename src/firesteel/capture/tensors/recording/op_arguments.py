@@ -2,18 +2,16 @@
 
 import enum
 import operator
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
-from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, is_plain, new_tuple
+from firesteel.capture.interpreter.values import Const, Known, Symbolic, Value, Virtual, is_plain, new_tuple, shown_type
 from firesteel.capture.tensors.recording.op_recorder import is_changing, number_argument
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
-from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.autograd import no_torch_function
 from firesteel.torch_api.overrides import no_torch_dispatch
 from firesteel.torch_api.symbolic import SYMBOLIC_TYPES
@@ -76,27 +74,14 @@ def fake_of(tracer: TorchTracer, value: Value) -> Any:
     return op_of(tracer, value).example
 
 
-def is_array(cls: type) -> bool:
-    return cls.__module__ == "numpy" and cls is sys.modules["numpy"].ndarray
+def is_numpy(tracer: TorchTracer, value: Value) -> bool:
+    """Tell whether a value is a NumPy array, or a NumPy scalar that the graph computes."""
+    cls = shown_type(tracer.env.type_of(value))
+    return cls.__module__ == "numpy" and (cls.__name__ == "ndarray" or (type(value) is Virtual and is_plain(cls)))
 
 
-class _SharedTensors(dict[Value, Known]):
-    """The tensor over each NumPy array."""
-
-
-def from_array(tracer: TorchTracer, array: Value) -> Known:
-    """Return a tensor that shares a NumPy array's memory. Each call makes it anew, ahead of the graph."""
-    array = tracer.env.canonical(array)
-    assert isinstance(array, (Const, Known))
-    shared = tracer.scratch(_SharedTensors)
-    if array not in shared:
-        try:
-            tensor = torch.from_numpy(array.obj)
-        except synchronous(TypeError, ValueError) as error:
-            raise GraphBreak(f"a NumPy array that no tensor can share: {error}") from None
-        shared[array] = tracer.compute(tensor, torch.from_numpy, array)
-        shared[array].typed = True
-    return shared[array]
+def _from_numpy(data: Any, takes_arrays: bool) -> Any:
+    return torch.from_numpy(data.__array__()) if takes_arrays else data.item()
 
 
 class OpArguments:
@@ -131,8 +116,8 @@ class OpArguments:
         require_plain(tracer, value)
         if issubclass(cls, (tuple, list)):
             return (list if issubclass(cls, list) else tuple)(map(self.convert, tracer.items(value).all()))
-        if is_array(cls) and self._arrays:
-            return self.convert(from_array(tracer, value))
+        if is_numpy(tracer, value) and (self._arrays or cls.__name__ != "ndarray"):
+            return self.convert(tracer.apply(_from_numpy, value, Const(self._arrays)))
         if isinstance(value, (Const, Known)):
             if cls is torch.Generator:
                 return self._generator(value)
@@ -197,7 +182,7 @@ def keep_ints_symbolic(
 def _select_changing(tracer: TorchTracer, tensor: Value, index: Value) -> tuple[Value, Value]:
     """Apply the changing ints with `select`, ahead of the rest as eager does. Return the view and the rest."""
     given = list(tracer.items(index).all()) if tracer.env.type_of(index) is tuple else [index]
-    items = [_with_int_bounds(tracer, item) for item in given]
+    items = [_with_int_bounds(tracer, _without_numpy_scalar(tracer, item)) for item in given]
     index = index if items == given else new_tuple(items)
     if not any(_changes(tracer, item) for item in items):
         return tensor, index
@@ -248,11 +233,17 @@ def _changes(tracer: TorchTracer, item: Value) -> bool:
     return _holds_an_int(tracer, item)
 
 
+def _without_numpy_scalar(tracer: TorchTracer, item: Value) -> Value:
+    is_scalar = is_numpy(tracer, item) and tracer.class_attribute(tracer.env.type_of(item), "__len__") is None
+    return tracer.apply(operator.index, item) if is_scalar else item
+
+
 def _with_int_bounds(tracer: TorchTracer, item: Value) -> Value:
     if tracer.env.type_of(item) is not slice:
         return item
     bounds = {name: tracer.env.field(item, name) for name in ("start", "stop", "step")}
-    read = {name: tracer.apply(operator.index, bound) for name, bound in bounds.items() if is_tensor(tracer, bound)}
+    held = {name: bound for name, bound in bounds.items() if is_tensor(tracer, bound) or is_numpy(tracer, bound)}
+    read = {name: tracer.apply(operator.index, bound) for name, bound in held.items()}
     return Virtual(slice, **bounds | read) if read else item
 
 
