@@ -38,6 +38,7 @@ def test_one_graph_serves_all_generators():
 
 
 def test_the_graph_is_stored():
+    firesteel.reset()
     firesteel.compile(noisy, fullgraph=True)(torch.ones(100), seeded(0), seeded(1))
     scenario = lambda compile: (GLOBAL.manual_seed(1), compile(noisy)(torch.ones(100), seeded(2), seeded(3)))[1]
     assert agree(scenario, fullgraph=True)["graphs"] == 0
