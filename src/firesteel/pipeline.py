@@ -26,6 +26,7 @@ from firesteel.graph.optimize.freezing import weights_of
 from firesteel.graph.optimize.order import joint_passes, late_passes
 from firesteel.graph.optimize.quantization import name_weights
 from firesteel.graph.optimize.rewrite import Edit
+from firesteel.graph.pairs.convert import compile_as_pairs
 from firesteel.graph.regions.recorder import RegionRecorder
 from firesteel.graph.wrapper.to_python import print_compile, print_wrapper
 from firesteel.options import Options
@@ -174,7 +175,10 @@ def code_generator(devices: Collection[torch.device], options: Options) -> CodeG
     from firesteel.targets.cpu.compile import compile_program
     from firesteel.targets.cpu.description import describe
 
-    return CodeGenerator(is_lowered, lambda module: compile_program(lower(module, options, describe()), options))
+    def compile_real(module: fx.GraphModule) -> Artifact:
+        return compile_program(lower(module, options, describe()), options)
+
+    return CodeGenerator(is_lowered, lambda module: compile_as_pairs(module, is_lowered, compile_real))
 
 
 def accelerator_generator(devices: Collection[torch.device], options: Options) -> CodeGenerator:

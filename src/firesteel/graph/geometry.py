@@ -32,8 +32,14 @@ def same_type(a: Tensor, b: Tensor) -> bool:
 
 
 def same_strides(a: Tensor, b: Tensor) -> bool:
-    """Compare the strides of two tensors of one shape, ignoring axes of size 1."""
-    return all(equal(x, y) or equal(size, 1) for size, x, y in zip(a.shape, a.stride(), b.stride()))
+    """Compare the strides of two tensors of one shape, ignoring axes of size 1, and their lazy flags."""
+    are_alike = all(equal(x, y) or equal(size, 1) for size, x, y in zip(a.shape, a.stride(), b.stride()))
+    return are_alike and (a.is_conj(), a.is_neg()) == (b.is_conj(), b.is_neg())
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Tell whether its elements are the conjugates or the negatives of what its memory holds."""
+    return tensor.is_conj() or tensor.is_neg()
 
 
 def same_elements(a: Tensor, b: Tensor) -> bool:

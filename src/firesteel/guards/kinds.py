@@ -356,7 +356,14 @@ class TensorMatchesPeer(Guard):
 
 
 def metadata_guards(
-    tensor: Source, dtype: torch.dtype, device: torch.device, sizes: Source, strides: Source
+    tensor: Source,
+    dtype: torch.dtype,
+    device: torch.device,
+    sizes: Source,
+    strides: Source,
+    *,
+    is_conj: bool = False,
+    is_neg: bool = False,
 ) -> list[Guard]:
     """Return the guards on what torch keeps in the tensor itself. Sizes and strides may be symbolic."""
     is_cpu = device.type == "cpu"
@@ -369,9 +376,9 @@ def metadata_guards(
     if sizes != literal(()):
         guards.append(Equals(tensor.method("stride"), strides))
     if dtype.is_complex:
-        guards.append(Truth(tensor.method("is_conj"), False))
+        guards.append(Truth(tensor.method("is_conj"), is_conj))
     if dtype.is_complex or dtype.is_floating_point:
-        guards.append(Truth(tensor.method("is_neg"), False))
+        guards.append(Truth(tensor.method("is_neg"), is_neg))
     return guards
 
 

@@ -85,13 +85,13 @@ def sinh(x: SSAValue) -> SSAValue:
     b, size = x.builder, abs(x)
     t = _expm1_in_range(b.min(40.0, size))
     result = (t + t / (t + 1.0)) * 0.5
-    return _redo_in_libm("sinh", b.elementwise("copysign", result, x), size > 40.0, x)
+    return redo_in_libm("sinh", b.elementwise("copysign", result, x), size > 40.0, x)
 
 
 def cosh(x: SSAValue) -> SSAValue:
     size = abs(x)
     t = exp(size)
-    return _redo_in_libm("cosh", x.builder.fma(t, 0.5, 0.5 / t), size > 80.0, x)
+    return redo_in_libm("cosh", x.builder.fma(t, 0.5, 0.5 / t), size > 80.0, x)
 
 
 def erf(x: SSAValue) -> SSAValue:
@@ -186,13 +186,13 @@ def atanh(x: SSAValue) -> SSAValue:
 def asinh(x: SSAValue) -> SSAValue:
     b, size = x.builder, abs(x)
     result = log1p(b.fma(size, size / (b.elementwise("sqrt", b.fma(x, x, 1.0)) + 1.0), size))
-    return _redo_in_libm("asinh", b.elementwise("copysign", result, x), size > 1e18, x)
+    return redo_in_libm("asinh", b.elementwise("copysign", result, x), size > 1e18, x)
 
 
 def acosh(x: SSAValue) -> SSAValue:
     b, excess = x.builder, x - 1.0
     result = log1p(excess + b.elementwise("sqrt", b.fma(excess, excess, excess + excess)))
-    return _redo_in_libm("acosh", b.select(x < 1.0, math.nan, result), x > 1e18, x)
+    return redo_in_libm("acosh", b.select(x < 1.0, math.nan, result), x > 1e18, x)
 
 
 def hypot(x: SSAValue, y: SSAValue) -> SSAValue:
@@ -229,7 +229,7 @@ def lgamma(x: SSAValue) -> SSAValue:
         sine = b.fma(horner(z, polynomials.SIN[x.dtype]) * z, angle, angle)
         reflected = b.select(sine > 0.0, -log(size * sine * (1 / math.pi)) - direct, math.inf)
         cancels = is_reflected & (abs(reflected) < b.max(direct * 0.5, 0.75))
-        result.value = _redo_in_libm("lgamma", b.select(is_reflected, reflected, direct), cancels, x)
+        result.value = redo_in_libm("lgamma", b.select(is_reflected, reflected, direct), cancels, x)
     return result.value
 
 
@@ -257,7 +257,7 @@ def fmod(x: SSAValue, y: SSAValue) -> SSAValue:
     rest = b.fma(-quotient, divisor, dividend)
     result = b.elementwise("copysign", b.select(rest < 0.0, rest + divisor, rest), x)
     is_hard = (quotient >= 2.0 ** FORMATS[x.dtype].fraction_bits) | divisor.eq(math.inf)
-    return _redo_in_libm("fmod", result, is_hard & divisor.ne(0.0), x, y)
+    return redo_in_libm("fmod", result, is_hard & divisor.ne(0.0), x, y)
 
 
 def power(x: SSAValue, y: SSAValue) -> SSAValue:
@@ -313,7 +313,7 @@ def _exact_sum(larger: SSAValue, smaller: SSAValue) -> Pair:
     return total, (larger - total) + smaller
 
 
-def _redo_in_libm(name: str, result: SSAValue, is_hard: SSAValue, *operands: SSAValue) -> SSAValue:
+def redo_in_libm(name: str, result: SSAValue, is_hard: SSAValue, *operands: SSAValue) -> SSAValue:
     """Let the C library redo the rare lanes that are beyond an algorithm, and those alone."""
     b, dtype, lanes = result.builder, result.dtype, result.lanes
     symbol = name + "f" * (dtype == torch.float32)
@@ -337,7 +337,7 @@ def _redo_large(function: Callable[[SSAValue], SSAValue], result: SSAValue, x: S
     """Redo the sine or cosine of what is too large to reduce: a float32 in float64, and that in the library."""
     b, is_large = x.builder, abs(x) > FORMATS[x.dtype].reducible
     if x.dtype == torch.float64:
-        return _redo_in_libm(function.__name__, result, is_large, x)
+        return redo_in_libm(function.__name__, result, is_large, x)
     patched = b.variable(result)
     with b.when(b.any(is_large), rarely=True):
         _in_float64(b, row := _spilled(x), function=function, lanes=x.lanes)

@@ -31,8 +31,8 @@ DATA_MOVEMENT = _names(
 
 # The views whose geometry functionalization can follow.
 VIEWS = _names("""
-    _reshape_alias alias detach diagonal expand permute select slice squeeze t transpose unfold unsqueeze view
-    view_as_complex view_as_real""")
+    _conj _neg_view _reshape_alias alias detach diagonal expand permute select slice squeeze t transpose unfold
+    unsqueeze view view_as_complex view_as_real""")
 IN_PLACE_VIEWS = _names("as_strided_ squeeze_ t_ transpose_ unsqueeze_")
 UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")  # their schemas show no aliasing
 # These write arguments that their schemas do not mark as written.

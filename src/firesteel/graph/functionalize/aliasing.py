@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from firesteel.graph.builder import GraphBuilder
-from firesteel.graph.geometry import contiguous_strides, disjoint, equal, is_dense, may_self_overlap, same_type
+from firesteel.graph.geometry import contiguous_strides, disjoint, equal, is_dense, is_lazy, may_self_overlap, same_type
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.runtime.ops.functional import store_changes, updated
 from firesteel.support.fx_nodes import tensor_of
@@ -154,7 +154,7 @@ class AliasTracker:
         part, whole = target.geometry, target.root.geometry
         if value in self.revisions and target.storage.holds_callers_values:
             return self.write_part(target, store_changes, self.revisions[value], value)
-        if not same_type(tensor_of(value), part):
+        if not same_type(tensor_of(value), part) or is_lazy(tensor_of(value)):
             value = self.builder.copy(value, part, contiguous_strides(part.shape))
         if equal(part.numel() * part.itemsize, whole.numel() * whole.itemsize):
             target.storage.is_overwritten = True
@@ -181,6 +181,8 @@ class AliasTracker:
     def note_write(self, target: Alias, whole: Node) -> None:
         """Record that a write to `target` has given the root the value `whole`."""
         root = target.root
+        if is_lazy(root.geometry):
+            raise UnsupportedError("a write to an input that is lazily conjugated or negated")
         root.storage.writes.append(target.geometry)
         if root.storage.input is not None:
             self.written.append(target)
@@ -245,6 +247,8 @@ _INVERSES: dict[Operator, ViewInverse] = {
     aten.transpose.int: _by_view(aten.transpose.int),
     aten.view_as_complex.default: _by_view(aten.view_as_real.default),
     aten.view_as_real.default: _as_complex,
+    aten._conj.default: _by_view(aten._conj_physical.default),
+    aten._neg_view.default: _by_view(aten.neg.default),
     aten.select.int: _by_scatter(aten.select_scatter.default),
     aten.slice.Tensor: _by_scatter(aten.slice_scatter.default),
     aten.diagonal.default: _by_scatter(aten.diagonal_scatter.default),

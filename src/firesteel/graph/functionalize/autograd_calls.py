@@ -13,7 +13,8 @@ from torch.fx import Node
 
 from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.functionalize.aliasing import Alias, TracedStorage
-from firesteel.graph.functionalize.functionalizer import Args, Functionalizer, Kwargs
+from firesteel.graph.functionalize.functionalizer import Args, Functionalizer, Kwargs, written_arguments
+from firesteel.graph.geometry import is_lazy
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.runtime.autograd.eager_graph import TensorLayout
 from firesteel.support.trees import leaves, map_leaves
@@ -93,6 +94,7 @@ class AutogradTracer(Functionalizer):
         super().__init__(builder)
         self._calls: dict[GradFn, AutogradCall] = {}
         self._unmatched: list[AutogradCall] = []
+        self._resolved: dict[int, Tensor] = {}  # lazily conjugated or negated tensors, by the ids of their copies
         self._layouts: dict[int, TensorLayout] = {}
         self._sizes: dict[object, Node | int] = {}
 
@@ -104,13 +106,19 @@ class AutogradTracer(Functionalizer):
         if call is not None:
             call.result = self._with_uses(result, call.results)
             self._unmatched.append(call)
+            if op is aten.clone.default and is_lazy(args[0]):
+                self._resolved[id(result)] = args[0]
         return result
 
     def _begin_call(self, op: Operator, args: Args, kwargs: Kwargs) -> AutogradCall | None:
         if not torch.is_grad_enabled() and op.namespace in COMPUTING_NAMESPACES:
             return None  # the autograd kernel of a custom operator turns gradients off around it
+        if self._resolved:
+            args, kwargs = map_leaves(self._as_autograd_saw, (args, kwargs), Tensor)
         if not any(each.requires_grad for each in leaves((args, kwargs), Tensor)):
             return None
+        if any(map(is_lazy, leaves(written_arguments(op, args, kwargs), Tensor))):
+            raise UnsupportedError("a write with gradients goes through a lazy conjugate or negation")
         operands: list[TensorUse] = []
         args, kwargs = self._with_uses((args, kwargs), operands)
         if operators.works_in_place(op):
@@ -120,6 +128,10 @@ class AutogradTracer(Functionalizer):
                 target.base = self.aliases[base]
         provenance = self.builder.provenance
         return AutogradCall(op, args, kwargs, operands, "recompute" in provenance, "reentrant" in provenance)
+
+    def _as_autograd_saw(self, tensor: Tensor) -> Tensor:
+        """Below autograd, torch hands most operators a copy of a lazy conjugate, which has no history."""
+        return tensor if tensor.requires_grad else self._resolved.get(id(tensor), tensor)
 
     def record_replay(self, replay: Any, args: Args, results: Any) -> AutogradCall:
         """Record a region that autograd has made a function of. Its replay reads the value of each operand."""

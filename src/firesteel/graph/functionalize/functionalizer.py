@@ -16,7 +16,7 @@ from torch.fx import Node
 from firesteel.derivations import as_literal
 from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.functionalize.aliasing import Alias, AliasTracker, TracedStorage, may_overlap
-from firesteel.graph.geometry import Size, equal, is_contiguous, is_dense, same_elements, same_sizes
+from firesteel.graph.geometry import Size, equal, is_contiguous, is_dense, is_lazy, same_elements, same_sizes
 from firesteel.graph.nodes import UnsupportedError, bind_arguments, has_tag
 from firesteel.runtime.ops.functional import lstm_layer, on_copies
 from firesteel.runtime.transactions.rollback import SELECTIVE
@@ -79,7 +79,11 @@ class Functionalizer(Observer):
     def call(self, op: Any, args: Args, kwargs: Kwargs) -> Node:
         node = self.builder.call(op, *self.read(args), **self.read(kwargs))
         for result in leaves(value_of(node)):
-            if not (is_strided(result) or result is None or isinstance(result, (int, float, *SYMBOLIC))):
+            if not (
+                (is_strided(result) and not is_lazy(result))
+                or result is None
+                or isinstance(result, (int, float, *SYMBOLIC))
+            ):
                 raise UnsupportedError(f"{op} gives something other than dense tensors and numbers")
         return node
 
@@ -128,6 +132,8 @@ class Functionalizer(Observer):
         return self.aliases.fresh(self.builder.constant(as_literal(data), op(data)))
 
     def view(self, op: Operator, args: Args, kwargs: Kwargs) -> Tensor:
+        if op in (aten._conj.default, aten._neg_view.default) and not args[0].is_cpu:
+            return self.refuse(op, args, kwargs)
         if op is aten._reshape_alias.default:
             op, args = aten.view.default, args[:2]
         return self.aliases.tensor(self.aliases.view(self.aliases[args[0]], op, *args[1:]))
@@ -164,6 +170,8 @@ class Functionalizer(Observer):
         count = root.geometry.numel()
         last = offset + last_offset(sizes, strides)
         inside = statically_known_true(offset >= 0) and statically_known_true(last < count)
+        if is_lazy(alias.geometry) or is_lazy(root.geometry):
+            raise UnsupportedError("as_strided is taken of a tensor that is lazily conjugated or negated")
         if not inside or not is_dense(root.geometry) or root.geometry.dtype != alias.geometry.dtype:
             raise UnsupportedError("as_strided may reach outside its tensor")
         if not equal(offset, 0):
@@ -302,10 +310,10 @@ class Functionalizer(Observer):
 
 
 def is_strided(value: object) -> bool:
-    """Tell whether a value is a strided tensor whose memory holds its elements as they are."""
+    """Tell whether a value is a strided tensor of plain numbers. Only on the CPU may it be lazily conjugated."""
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         return False
-    return not (value.is_conj() or value.is_neg() or value.is_nested or value.is_quantized)
+    return not ((is_lazy(value) and not value.is_cpu) or value.is_nested or value.is_quantized)
 
 
 Handler = Callable[[Functionalizer, Operator, Args, Kwargs], Any]

@@ -163,7 +163,7 @@ def _new_input(traced: Trace, fake: Any, example: Any) -> TracedInput:
     if not is_strided(example) or not (is_fake(example) or autograd.is_ordinary(example)):
         raise UnsupportedError(f"an input of type {type(example).__name__} is not a plain dense tensor")
     with torch.inference_mode(False):
-        node = builder.placeholder(f"input_{position}", builder.fakes.like(fake))
+        node = builder.placeholder(f"input_{position}", builder.fakes.input_like(fake))
         tensor = traced.aliases.fresh(node, position)
     alias = traced.aliases[tensor]
     tensor = _with_autograd_state(tensor, example)
@@ -299,7 +299,7 @@ def find_mutations(captured: fx.GraphModule, examples: list[Any]) -> Mutations:
 def _like(fake: Tensor, example: Tensor) -> Tensor:
     with torch.inference_mode(False):  # an inference tensor cannot require gradients
         blank = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
-    return _with_autograd_state(blank, example)
+    return _with_autograd_state(mode.with_lazy_flags(blank, fake), example)
 
 
 def _observe(captured: fx.GraphModule, examples: list[Any]) -> Mutations:

@@ -12,7 +12,16 @@ import torch
 from torch._guards import Source
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
-from firesteel.torch_api.fakes.mode import FakeMode, activated, loop_index, meta_of, replica, unbacked_symbol, wrap
+from firesteel.torch_api.fakes.mode import (
+    FakeMode,
+    activated,
+    loop_index,
+    meta_of,
+    replica,
+    unbacked_symbol,
+    with_lazy_flags,
+    wrap,
+)
 from firesteel.torch_api.fakes.shape_cache import ShapeCache, UncacheableError
 from firesteel.torch_api.symbolic import MAY_BE_ONE, SYMBOLIC, python_type
 from firesteel.torch_api.tracing import has_symbolic_geometry, is_fake
@@ -58,10 +67,17 @@ class Fakes:
         fake.firesteel_meta = self._blanks[key].firesteel_meta
         return cast(torch.Tensor, fake)
 
+    def input_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Do as `like`, and keep a lazy conjugation or negation."""
+        fake = self.like(tensor)
+        if tensor.is_conj() or tensor.is_neg():
+            vars(fake).pop("firesteel_meta", None)  # which has neither
+        return with_lazy_flags(fake, tensor)
+
     def alias(self, tensor: Any) -> torch.Tensor:
         """Make a fake with no history for the same elements as `tensor`, whose metadata must never change."""
         if (meta := getattr(tensor, "firesteel_meta", None)) is None:
-            if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+            if tensor.layout != torch.strided:
                 raise NotImplementedError("a tensor is not plain and dense")
             meta = tensor.firesteel_meta = meta_of(tensor)
         return replica(self.mode, meta, tensor.fake_device)

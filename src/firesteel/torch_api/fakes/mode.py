@@ -203,7 +203,16 @@ def meta_of(fake: Any) -> Tensor:
     # An operator would ask the fake for its device, and outside the mode that imports sympy by way of DTensor.
     with torch.inference_mode(fake.is_inference()), bypassing_modes():
         meta = torch.empty(0, dtype=fake.dtype, device=META)
-        return meta.set_(fake.untyped_storage(), fake.storage_offset(), fake.shape, fake.stride())
+        meta.set_(fake.untyped_storage(), fake.storage_offset(), fake.shape, fake.stride())
+    return with_lazy_flags(meta, fake)
+
+
+def with_lazy_flags(new: Tensor, like: Tensor) -> Tensor:
+    """Mark a new tensor as lazily conjugated or negated, just if another is."""
+    if like.is_conj() or like.is_neg():
+        torch._C._set_conj(new, like.is_conj())
+        torch._C._set_neg(new, like.is_neg())
+    return new
 
 
 @contextmanager

@@ -89,7 +89,8 @@ class CallCache:
 
     def pin(self, fake: Tensor, like: Tensor | None = None) -> None:
         """Read an input's metadata once, and not at each of its uses. It may be known to be `like` another's."""
-        self._results.pin(fake, None if like is None else self._results.pin(like))
+        with suppress(UncacheableError):  # it is lazily conjugated
+            self._results.pin(fake, None if like is None else self._results.pin(like))
 
     def input(self, make: Callable[[], Tensor], *metadata: Any) -> Tensor:
         """Return a new fake with no history. `make` is called only once for equal metadata."""

@@ -22,6 +22,7 @@ from firesteel.runtime.cpu.binding import has_memory
 from firesteel.support.lines import Stack
 from firesteel.torch_api.autograd import with_history
 from firesteel.torch_api.fakes.inference import InputFakes
+from firesteel.torch_api.fakes.mode import with_lazy_flags
 from firesteel.torch_api.symbolic import SYMBOLIC, as_template, divisions_in, expression, hint_of, original_expression
 from firesteel.torch_api.tracing import function_modes_hidden
 
@@ -87,7 +88,10 @@ class GraphInputs:
         metadata = (given.sizes, given.strides, real.dtype, real.device)
         with torch.inference_mode(False), self.single_row.unwatched():
             make = partial(self.fakes.tensor, *metadata)
-            fake = make() if all(type(size) is int for size in given.sizes) else self.cache.input(make, *metadata)
+            if real.is_conj() or real.is_neg() or all(type(size) is int for size in given.sizes):
+                fake = with_lazy_flags(make(), real)
+            else:
+                fake = self.cache.input(make, *metadata)
             if real.requires_grad:
                 fake.requires_grad_()
                 return fake if real.is_leaf else with_history(fake)
@@ -126,8 +130,8 @@ class GraphInputs:
             (real.is_nested and "nested", lambda: Truth(source.attribute("is_nested"))),
             (layout, lambda: Identical(source.attribute("layout"), literal(torch.strided), False)),
             (real.is_quantized and "quantized", lambda: Truth(source.attribute("is_quantized"))),
-            (real.is_conj() and "lazily conjugated", lambda: Truth(source.method("is_conj"))),
-            (real.is_neg() and "lazily negated", lambda: Truth(source.method("is_neg"))),
+            (real.is_conj() and not real.is_cpu and "lazily conjugated", lambda: Truth(source.method("is_conj"))),
+            (real.is_neg() and not real.is_cpu and "lazily negated", lambda: Truth(source.method("is_neg"))),
         ]
         for kind, guard in kinds:
             if kind:

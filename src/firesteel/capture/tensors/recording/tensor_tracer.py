@@ -194,7 +194,9 @@ def _guard_inputs(inputs: GraphInputs) -> None:
     for op in inputs.tensors.values():
         if not (given := inputs.all[op]).is_guarded:
             geometry = (_tuple(inputs, each).text for each in (given.sizes, given.strides))
-            peers = alike.setdefault((given.real.dtype, given.real.device, *geometry), [])
+            peers = alike.setdefault(
+                (given.real.dtype, given.real.device, given.real.is_conj(), given.real.is_neg(), *geometry), []
+            )
             for guard in tensor_guards(inputs, given, peers[0] if len(peers) >= MANY_PEERS else None):
                 env.guard(guard, cause=op.stack)
             peers.append(given.source)
@@ -217,12 +219,14 @@ def _guard_inputs(inputs: GraphInputs) -> None:
 
 def tensor_guards(inputs: GraphInputs, given: GraphInput, peer: Source | None = None) -> Iterator[Guard]:
     real, source = given.real, given.source
-    if _are_static([*given.sizes, *given.strides]) and not inputs.may_be_wrapped:
+    flags = {"is_conj": real.is_conj(), "is_neg": real.is_neg()}
+    has_a_row = not (inputs.may_be_wrapped or any(flags.values()))
+    if _are_static([*given.sizes, *given.strides]) and has_a_row:
         yield TensorMatch(source, real.dtype, real.device, tuple(given.sizes), tuple(given.strides))
     else:
         sizes, strides = _tuple(inputs, given.sizes), _tuple(inputs, given.strides)
-        if peer is None or inputs.may_be_wrapped:
-            yield from metadata_guards(source, real.dtype, real.device, sizes, strides)
+        if peer is None or not has_a_row:
+            yield from metadata_guards(source, real.dtype, real.device, sizes, strides, **flags)
         else:
             yield TensorMatchesPeer(source, peer, real.dtype, real.device, sizes, strides)
     if real.is_floating_point() or real.is_complex():

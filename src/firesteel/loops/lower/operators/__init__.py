@@ -12,6 +12,7 @@ from firesteel.loops.lower.operators import (  # noqa: F401
     losses,
     matmul,
     norms,
+    pairs,
     pooling,
     quantized,
     reductions,

@@ -81,15 +81,10 @@ def _bernoulli(request: Request, words: SSAValue) -> SSAValue:
 
 def _exponential(request: Request, words: SSAValue) -> SSAValue:
     """By Ziv's strategy: the C library is asked only where its last bits could change the rounded result."""
-    b, scale, x = words.builder, -1.0 / request.a, -_fraction(words, torch.float64)
-    if request.dtype == torch.float64:
-        return scale * vector_math.library("log1p", x)
-    estimate = scale * vector_math.log1p(x)
-    below, above = ((estimate * (1 + sign * _LOG1P_ERROR)).to(torch.float32) for sign in (-1, 1))
-    result = b.variable(below)
-    with b.when(b.any(below.ne(above)), rarely=True):
-        result.value = (scale * vector_math.library("log1p", x)).to(torch.float32)
-    return result.value
+    scale, x = -1.0 / request.a, -_fraction(words, torch.float64)
+    estimate, rounded = vector_math.log1p(x), _computed_in(request.dtype)
+    below, above = ((scale * estimate * (1 + sign * _LOG1P_ERROR)).to(rounded) for sign in (-1, 1))
+    return scale * vector_math.redo_in_libm("log1p", estimate, below.ne(above), x)
 
 
 def _integers(request: Request, words: SSAValue) -> SSAValue:

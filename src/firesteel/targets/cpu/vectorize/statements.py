@@ -18,6 +18,7 @@ from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.vectorize.cost_model import LOAD_STRIDES, cost
+from firesteel.targets.cpu.vectorize.interleaving import Partners, find_partners, load_pairs, store_pairs
 
 INT32_LIMIT = 2**31
 
@@ -40,12 +41,13 @@ class Point:
     mask: SSAValue | None = None  # of the lanes that are points of the loop
     hoists_loads: bool = False  # every loop around this point is known to run
     staged: Mapping[ir.Load | ir.Store, PointerValue] = field(default_factory=dict)  # go to a transposed tile
+    partners: Mapping[int, Partners] = field(default_factory=dict)
 
     @classmethod
     def start(cls, k: KernelBuilder, launch: ir.Launch) -> Point:
         pointers = [k.next_pointer(parameter.dtype) for parameter in launch.kernel.pointers]
         names = {scalar.name: name for scalar, name in zip(launch.kernel.scalars, launch.scalars)}
-        return cls(k, launch.kernel, pointers, names)
+        return cls(k, launch.kernel, pointers, names, partners=find_partners(launch.kernel))
 
     def at(self, symbols: Mapping[ix.Symbol, IntValue]) -> Point:
         return replace(self, symbols={**self.symbols, **symbols}, values=dict(self.values))
@@ -73,6 +75,8 @@ class Point:
                     self[each.result] = _in_range(self, each)
                 case ir.Apply():
                     self[each.result] = _apply(self, each)
+                case ir.Load() | ir.Store() if id(each) in self.partners and self.stride(each.index) == 2:
+                    _access_pairs(self, each, self.partners[id(each)])
                 case ir.Load():
                     self[each.result] = _load(self, each)
                 case ir.Store():
@@ -228,6 +232,16 @@ def _load(point: Point, load: ir.Load) -> SSAValue:
     with k.when(own_mask):
         result.value = _load_vector(point, load, stride, point.mask)
     return result.value
+
+
+def _access_pairs(point: Point, access: ir.Load | ir.Store, partners: Partners) -> None:
+    even, odd, acting = partners
+    if access is acting:
+        first, mask, lanes = point.address(even.pointer, even.index), point.active(even.mask), point.lanes
+        if isinstance(even, ir.Load) and isinstance(odd, ir.Load):
+            point[even.result], point[odd.result] = load_pairs(first, lanes, mask)
+        elif isinstance(even, ir.Store) and isinstance(odd, ir.Store):
+            store_pairs(first, point.k.splat(point[even.value], lanes), point.k.splat(point[odd.value], lanes), mask)
 
 
 def _load_uniform(point: Point, load: ir.Load) -> SSAValue:
