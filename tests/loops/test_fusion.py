@@ -162,7 +162,7 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
 
 
 def test_an_operator_that_is_left_to_aten_says_why():
-    report = firesteel.explain(lambda x: x.mode().values + x.to(torch.complex64).real)(torch.randn(5))
+    report = firesteel.explain(lambda x: x.mode().values + x.to(torch.float8_e5m2).float())(torch.randn(5))
     assert "aten.mode" in str(report) and "it has no lowering" in str(report)
     assert "kernels do not take this dtype" in str(report)
 

@@ -32,6 +32,7 @@ from firesteel.torch_api.tracing import is_fake
 from firesteel.torch_api.unsafe import address_of
 
 aten = torch.ops.aten
+_NUMBERS = int, float, complex, *SYMBOLIC
 _SEEDED = torch.Tag.nondeterministic_seeded
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -45,8 +46,9 @@ class Functionalizer(Observer):
         self._forward_mode = ForwardMode()
 
     def observe(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
-        if args and isinstance(args[0], (int, float, *SYMBOLIC)) and (op.is_view or op is aten._to_copy.default):
+        if args and isinstance(args[0], _NUMBERS) and (op.is_view or op is aten._to_copy.default):
             dtype = torch.float64 if isinstance(args[0], (float, torch.SymFloat)) else torch.int64
+            dtype = torch.complex128 if isinstance(args[0], complex) else dtype
             number = self.builder.call(aten.scalar_tensor.default, args[0], dtype=dtype, device=CPU)
             args = self.results(number), *args[1:]  # the rules of `vmap` pass a number for a tensor
         if self._forward_mode.takes(op, args, kwargs):
