@@ -27,7 +27,7 @@ from firesteel.torch_api.symbolic import SYMBOLIC, as_template, divisions_in, ex
 from firesteel.torch_api.tracing import function_modes_hidden
 
 INT64 = range(-(2**63), 2**63)
-MAX_DIVISIONS = 6  # in one size or stride; padding to fit a window, stage after stage, soon exceeds it
+MAX_DIVISIONS = 6  # in one size or stride
 
 
 @dataclass(slots=True)
@@ -232,6 +232,12 @@ class GraphInputs:
     def is_backed(self, scalar: Any) -> bool:
         """Tell whether a symbolic scalar follows from the inputs' sizes and numbers alone."""
         return all(symbol in self.symbols for symbol in expression(scalar).free_symbols)
+
+    def is_of_sizes(self, scalar: Any) -> bool:
+        """Tell whether a scalar is symbolic, and follows from the sizes and strides of the inputs alone."""
+        if not (isinstance(scalar, SYMBOLIC) and self.is_backed(scalar)):
+            return False
+        return all(isinstance(self.all[op].origin.obj, torch.Tensor) for op in self.symbols_in([scalar]))
 
     def present_value(self, scalar: Any) -> Any:
         """Return the value of a backed symbolic scalar in the call being traced."""

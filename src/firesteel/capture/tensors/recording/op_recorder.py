@@ -25,6 +25,7 @@ from firesteel.process.quiet import quiet
 from firesteel.runtime.polyfills import operations
 from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import Stack
+from firesteel.torch_api import divisions
 from firesteel.torch_api.fakes.mode import activated, unbacked_symbol
 from firesteel.torch_api.symbolic import SYMBOLIC_TYPES, constant_of, expression, hint_of, statically_known_true
 from firesteel.torch_api.tracing import check, function_modes_hidden
@@ -202,9 +203,9 @@ class OpRecorder:
 # the graph, so their arithmetic is recorded there.
 
 _COMPARISONS = {operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge}
-_DIVISIONS = {operator.floordiv, operator.mod}
+_DIVISIONS = {operator.floordiv: divisions.quotient, operator.mod: divisions.remainder}
 _EXACT = {operator.add, operator.sub, operator.mul, operator.neg, torch.sym_max, torch.sym_min}
-_EXACT |= _DIVISIONS | _COMPARISONS
+_EXACT |= _DIVISIONS.keys() | _COMPARISONS
 _MATH = "sqrt exp log log2 log10 log1p expm1 sin cos tan tanh sinh cosh asin acos atan pow"
 _RESULT_TYPES: dict[Any, type] = {
     **dict.fromkeys([getattr(math, name) for name in _MATH.split()], float),
@@ -287,7 +288,8 @@ def _on_ints(graph: OpRecorder, function: Callable[..., Any], operands: Sequence
     if function in _DIVISIONS and (type(examples[1]) is int or graph.inputs.is_backed(examples[1])):
         if examples[1] == 0:
             raise WillRaise("a division by zero")
-    result = function(*examples)
+    is_normalized = function in _DIVISIONS and type(examples[1]) is int and examples[1] > 0
+    result = (_DIVISIONS[function] if is_normalized and graph.inputs.is_of_sizes(examples[0]) else function)(*examples)
     if type(result) is torch.SymBool:
         result = _decide(result)
     if type(result) not in SYMBOLIC_TYPES:
