@@ -45,6 +45,7 @@ chat: setup  ## talk to a small compiled language model
 	$(BIN)/python examples/chat.py
 
 test: lint  ## run the linters and the tests
+	$(BIN)/python -m compileall -q src  # for the tests' child processes, if Python may not write bytecode itself
 	$(PYTEST) $(ARGS)
 
 lint: setup  ## run ruff, mypy and import-linter
