@@ -397,3 +397,9 @@ def test_copies_keep_the_options_and_a_changed_weight_is_quantized_again():
     assert torch.equal(pickle.loads(pickle.dumps(copy.deepcopy(fast)))(x), first)
     model[0].weight.neg_()
     assert error(fast(x), model(x)) < USUAL["int4"]
+
+
+@pytest.mark.parametrize(("channels", "window", "kind"), [(3, 7, "int8"), (10, 3, "int8"), (3, 5, "float32")])
+def test_channels_are_padded_to_whole_words(channels, window, kind):
+    model = nn.Sequential(nn.Conv2d(channels, 16, window, 2, 1), nn.ReLU(), nn.Conv2d(16, 16, 3))
+    assert explained(model, torch.randn(2, channels, 21, 19)).types["0"] == kind

@@ -29,6 +29,7 @@ from firesteel.support.lines import format_stack
 from firesteel.torch_api.symbolic import depends_on_data
 
 LEAST_DEPTH, LEAST_OUTPUTS, LEAST_CHANNELS = 32, 16, 8  # in a smaller layer, quantizing the input costs all it saves
+COLOURS, WIDE_WINDOW = 3, 128  # but an image's first convolution gains, if it sums so many terms
 LEAST_VOCABULARY = 4096
 LAST_SHARE = 1 / 32  # of the weights: those nearest the output, whose errors no later layer averages out
 ROUTER_STEPS = 6  # from a layer to the `topk` that it decides
@@ -124,7 +125,8 @@ def _reason_to_keep(layer: Layer, options: Options) -> str | None:
     if isinstance(layer, Convolution):
         if any(not isinstance(size, int) and depends_on_data(size) for size in tensor_of(layer.x).shape):
             return "the size of its input depends on data"
-        if weight.shape[1] < LEAST_CHANNELS:
+        is_wide_window = layer.settings["groups"] == 1 and weight.shape[1] >= COLOURS and depth >= WIDE_WINDOW
+        if weight.shape[1] < LEAST_CHANNELS and not is_wide_window:
             return "it has too few channels to gain"
         if weight.ndim == 3 and not takes_patches(layer):
             return "the steps of its sequence would share a scale"

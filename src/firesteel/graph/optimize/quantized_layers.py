@@ -28,6 +28,7 @@ from firesteel.runtime.ops.quantized import (
 from firesteel.support.fx_nodes import args_of, is_tensor, meta, operand, tensor_of
 
 aten = torch.ops.aten
+WORD = 4  # codes, which an integer instruction multiplies at once
 _KEEP_THE_SIGN = frozenset(
     "_adaptive_avg_pool2d _to_copy avg_pool2d avg_pool3d clone max_pool2d_with_indices max_pool3d_with_indices "
     "upsample_nearest2d".split()
@@ -229,11 +230,16 @@ class Rewriter:
 
     def _convolve(self, layer: Convolution, x: Node) -> Node:
         b = self.builder
+        groups, sizes = layer.settings["groups"], tensor_of(layer.weight).shape
+        margins = [*[0, 0] * (len(sizes) - 2), 0, -sizes[1] % WORD if groups == 1 else 0]
+        in_words = lambda codes: b.call(aten.constant_pad_nd.default, codes, margins) if any(margins) else codes
         if (key := weight_key(layer)) not in self._shared:
-            factors = b.call(rounding.channel_factors, layer.weight, groups=layer.settings["groups"])
-            self._shared[key] = factors, self._pair(rounding.quantize_filters, layer.weight, factors)
+            factors = b.call(rounding.channel_factors, layer.weight, groups=groups)
+            codes, scales = self._pair(rounding.quantize_filters, layer.weight, factors)
+            self._shared[key] = factors, (in_words(codes), scales)
         factors, filters = self._shared[key]
-        image = self._record(_quantize_images, x, factors, torch.uint8 if _is_unsigned(x) else torch.int8)
+        codes, scales = self._record(_quantize_images, x, factors, torch.uint8 if _is_unsigned(x) else torch.int8)
+        image = in_words(codes), scales
         result = b.call(quantized_convolution, *image, *filters, **layer.settings)
         meta(result)["layers"] = ((label_of(layer.weight), matrix_sizes(layer)[0]),)
         if layer.bias is None:
