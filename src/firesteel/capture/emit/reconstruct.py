@@ -27,6 +27,7 @@ from firesteel.capture.interpreter.stretches import OpenItems, Stretch
 from firesteel.capture.interpreter.values import ABSENT, NONE, DeferredClass, Symbolic, Value, Virtual
 from firesteel.capture.rolling.lists import StackedRows
 from firesteel.capture.tensors.models.overrides import BLOCKS
+from firesteel.capture.tensors.models.sparse_rows import is_sparse
 from firesteel.capture.tensors.models.torch_modes import InlinedCompile
 from firesteel.capture.tensors.models.torch_nn import ATTENTION_PARAMETERS
 from firesteel.capture.tensors.subclasses.instances import OUTLINE, TWIN, VIEWED
@@ -63,6 +64,8 @@ def build_object(writer: EpilogueWriter, value: Virtual) -> str:
 def build_tensor(writer: EpilogueWriter, value: Virtual) -> str:
     """Build an instance of a subclass. Only torch can tie a view of a wrapper to a base that the program sees too."""
     cls, fields = writer.refer_to(value.cls), value.fields
+    if is_sparse(value):
+        writer.tracer.make_for_real(value)
     if TWIN in fields:
         twin = cast(Symbolic, fields[TWIN])
         is_detached = twin.node.target == "detach" and not twin.example.requires_grad

@@ -12,7 +12,7 @@ import heapq
 import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +37,16 @@ BYTES_ON_ONE_PROCESS = 128 << 20
 _MAX_BUCKETS = 3  # that a cluster may grow to, in search of a good place to end
 
 
+class SparseLookup(NamedTuple):
+    """An embedding with `sparse=True`. The graph gives the parts of the gradient, and the runtime joins them."""
+
+    table: Edge
+    indices: Tensor
+    rows: Tensor
+    count: int
+    padding: int
+
+
 @dataclass(eq=False)
 class BackwardCluster:
     """A part of the backward pass that becomes one autograd node."""
@@ -44,7 +54,8 @@ class BackwardCluster:
     function: GradFn  # the first to run, which made the cluster's results in the forward pass
     tangents: dict[int, Node] = field(default_factory=dict)  # by slot: the placeholder of the gradient that arrives
     upstream: list[Edge] = field(default_factory=list)
-    gradients: list[Node | None] = field(default_factory=list)  # for each edge upstream
+    gradients: list[Node | None] = field(default_factory=list)  # for each edge upstream, then those of `lookups`
+    lookups: list[SparseLookup] = field(default_factory=list)  # each has two `gradients`: its indices and its rows
     saved: set[TracedStorage] = field(default_factory=set)  # what eager keeps for it
     calls: list[AutogradCall] = field(default_factory=list)  # behind its functions, in the order that those run
     custom: CustomBackward | None = None  # the user's own backward, which then makes up the whole cluster
@@ -148,7 +159,8 @@ class _GraphWalk:
                 cluster.custom = CustomBackward(Freed, {}, (), (), (), ())
             elif cluster.custom is None:
                 cluster.upstream = list(self.outgoing[cluster])
-                cluster.gradients = [self.traced.tracer.read(each) for each in self.outgoing[cluster].values()]
+                parts = [part for each in cluster.lookups for part in (each.indices, each.rows)]
+                cluster.gradients = self.traced.tracer.read([*self.outgoing[cluster].values(), *parts])
         self.result.clusters.reverse()
         return self.result
 
@@ -239,7 +251,11 @@ class _GraphWalk:
         if cluster.is_freed:
             return self._send_blanks(cluster, function)
         self.traced.aliases.touched = set()
-        found = _call_backward(function, gradients)
+        found: list[Tensor | None] = [None]
+        if (lookup := self._sparse_lookup(function, gradients)) is None:
+            found = _call_backward(function, gradients)
+        else:
+            cluster.lookups.append(lookup)
         read = self.traced.aliases.touched & self.forward_storages
         call = self.traced.tracer.call_behind(function, read)
         cluster.calls.append(call)
@@ -247,6 +263,17 @@ class _GraphWalk:
         for pair, gradient in zip(function.next_functions, found):
             if pair[0] is not None:
                 self._send(cluster, Edge(*pair), gradient)
+
+    def _sparse_lookup(self, function: GradFn, gradients: dict[int, Tensor]) -> SparseLookup | None:
+        """Only a gradient that goes straight to an input may be sparse. Any other is refused when it is recorded."""
+        if function.name() != "EmbeddingBackward0" or not function._saved_sparse or function._saved_scale_grad_by_freq:
+            return None
+        (table,) = next_edges(function)
+        count = expected_gradients(table.function)[table.slot][0][0]
+        if not self._is_input(table) or table in self.result.leaves or type(count) is not int:
+            return None
+        indices, padding = function._saved_indices.clone(), ctypes.c_int64(function._saved_padding_idx).value
+        return SparseLookup(table, indices, gradients[0].contiguous(), count, padding)
 
     def _has_room(self, cluster: BackwardCluster, function: GradFn) -> bool:
         if cluster.custom is not None:

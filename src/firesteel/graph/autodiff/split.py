@@ -136,9 +136,15 @@ class Splitter:
         )
         held = saves.add_results(self._saved_results(cluster))
         positions = {node: at for at, node in enumerate(tangents + computed)}
+        routes = tuple(None if node is None else positions[node] for node in gradients)
+        parts = iter(positions[node] for node in gradients[len(cluster.upstream) :] if node is not None)
         branches, reentrant = _reachability(cluster)
         info = ClusterInfo(
-            routes=tuple(None if node is None else positions[node] for node in gradients),
+            routes=routes[: len(cluster.upstream)],
+            lookups=tuple(
+                (cluster.upstream.index(each.table), next(parts), next(parts), each.count, each.padding)
+                for each in cluster.lookups
+            ),
             saves=bool(saves.tensors or held) or any(call.saves for call in cluster.calls),
             scalar_count=len(scalars),
             tensor_count=len(tensors),

@@ -21,6 +21,7 @@ from torch.nn import functional
 from firesteel.graph.builder import GraphBuilder, isolated
 from firesteel.graph.functionalize.aliasing import Alias
 from firesteel.graph.functionalize.autograd_calls import AutogradTracer, GradFn
+from firesteel.graph.functionalize.decompositions import DECOMPOSITIONS
 from firesteel.graph.functionalize.functionalizer import Args, Functionalizer, Kwargs, is_strided, written_arguments
 from firesteel.graph.nodes import UnsupportedError, bind_arguments, draws
 from firesteel.runtime.autograd.derivative import derivative, traced_derivative
@@ -392,4 +393,5 @@ _SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     functional.upsample_bilinear: functools.partial(_interpolate, mode="bilinear", align_corners=True),
     **{each: functools.partial(_max_pool1d, each) for each in (functional.max_pool1d, torch.max_pool1d)},
     **dict.fromkeys([torch.quantile, torch.nanquantile, "quantile", "nanquantile"], _check_quantiles),
+    **DECOMPOSITIONS,
 }

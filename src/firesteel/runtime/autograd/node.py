@@ -49,6 +49,8 @@ class ClusterInfo(NamedTuple):
     """How to call a cluster's backward graph, and when eager's functions must serve instead."""
 
     routes: tuple[int | None, ...]  # for each tensor upstream, a position in (*gradients, *the graph's results)
+    # For each sparse embedding: its table upstream, the positions of its indices and rows, its count and padding.
+    lookups: tuple[tuple[int, int, int, int, int], ...]
     saves: bool  # as in eager, what saves nothing can run again
     scalar_count: int  # the graph takes the first so many of the scalars
     tensor_count: int  # and of the saved tensors
@@ -140,7 +142,11 @@ def _gradients(ctx: Any, cluster: CompiledCluster, gradients: Gradients) -> Grad
 
 
 def _routed(info: ClusterInfo, gradients: Gradients) -> Gradients:
-    return [None if route is None else gradients[route] for route in info.routes]
+    found = [None if route is None else gradients[route] for route in info.routes]
+    for table, indices, rows, count, padding in info.lookups:
+        sparse = torch.ops.aten.embedding_sparse_backward(gradients[rows], gradients[indices], count, padding, False)
+        found[table] = sparse if (earlier := found[table]) is None else earlier + sparse
+    return found
 
 
 def _unpack(ctx: Any, wanted: Sequence[bool]) -> tuple[Tensor, ...] | list[LazyValue]:

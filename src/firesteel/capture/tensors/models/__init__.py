@@ -6,6 +6,7 @@ from firesteel.capture.tensors.models import (  # noqa: F401
     flex_attention,
     higher_order_ops,
     overrides,
+    sparse_rows,
     tensor_queries,
     tensor_rows,
     torch_ao,

@@ -14,6 +14,7 @@ from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRa
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import gets, models, models_each, polyfills, sets
 from firesteel.capture.interpreter.values import ABSENT, NONE, Const, Known, Symbolic, Value, new_tuple
+from firesteel.capture.tensors.models.sparse_rows import sparse_attribute
 from firesteel.capture.tensors.recording.op_arguments import fake_of, is_tensor, op_of
 from firesteel.capture.tensors.recording.op_recorder import DATA_HINT, assume, expected_truth
 from firesteel.capture.tensors.recording.operator_calls import call_now, confine_leaf, record
@@ -51,6 +52,8 @@ def _unused_input(tracer: TorchTracer, tensor: Value) -> Known | None:
 @overridable_attribute
 def get_attribute(tracer: TorchTracer, tensor: Value, name: str) -> Value:
     env = tracer.env
+    if (of_sparse := sparse_attribute(tracer, tensor, name)) is not None:
+        return of_sparse
     if name in _FIXED:
         if known := _unused_input(tracer, tensor):
             return env.known(getattr(known.obj, name), known.source.attribute(name), typed=True)

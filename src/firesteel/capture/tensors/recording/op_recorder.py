@@ -95,6 +95,8 @@ class OpRecorder:
         tensor = env.canonical(tensor)
         if type(tensor) is Const:
             return env.known(tensor.obj, env.refer_to(tensor.obj), typed=True)
+        if tensor in self.tracer.made_at:  # a sparse one, where only a real tensor will do
+            self.tracer.make_for_real(tensor)
         assert type(tensor) is Known, tensor
         return tensor
 
