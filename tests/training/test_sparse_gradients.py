@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import firesteel
+from firesteel.loops.ir.analysis import writes
 
 
 def bags(weight, scales, indices, offsets, padding):
@@ -132,3 +133,14 @@ def test_multinomial_draws_as_eager_does():
     for row in (torch.zeros(70), -weights[1], weights[1] / 0):
         with pytest.raises(RuntimeError, match="probabilit"):
             fast(torch.stack([weights[0], row, weights[2]]))
+
+
+def test_message_passing_saves_no_row_for_an_edge():
+    def layer(x, weight, edges):
+        source, target = edges
+        messages = (x @ weight)[source] * (x[source] * x[target]).sum(1, keepdim=True).sigmoid()
+        return x.index_add(0, target, messages).tanh()
+
+    x, weight = torch.randn(10, 16, requires_grad=True), torch.randn(16, 16, requires_grad=True)
+    forward, _ = compiled(layer, (x, weight, torch.randint(10, (2, 90))), rtol=1e-4, atol=1e-4)
+    assert max(math.prod(buffer.sizes) for step in forward.steps for buffer in writes(step)) < 90 * 16

@@ -34,6 +34,8 @@ from firesteel.torch_api.symbolic import SYMBOLIC, unbacked_scalars
 
 _CHECKPOINT_PENALTY = 1 << 20  # per byte, so that what the user asked to have recomputed is saved only if it must be
 _FUSIBLE = {*aten_properties.FACTORIES, *aten_properties.ASSEMBLING}  # beside views and pointwise operators
+_GATHERS = "index", "index_select", "embedding"
+_MIN_REPEATS = 2
 _MIN_CHANNELS = 8  # of an image that is worth saving with its channels last
 _FlowEdge: TypeAlias = tuple[Hashable, Hashable, int | None]  # start, end and capacity. None cannot be cut
 
@@ -151,7 +153,15 @@ def _can_recompute(node: Node) -> bool:
         return not isinstance(node.target, Operator) and not defines_symbol(node)
     if any(isinstance(value_of(source), (tuple, list)) for source in node.all_input_nodes):
         return _can_recompute(operand(node))  # an item of a tuple
-    return _is_fusible(node) or bool(checkpoint_of(node) and (_is_checkpointed(node) or not is_tensor(node)))
+    is_checkpointed = bool(checkpoint_of(node) and (_is_checkpointed(node) or not is_tensor(node)))
+    return _is_fusible(node) or _repeats_rows(node) or is_checkpointed
+
+
+def _repeats_rows(node: Node) -> bool:
+    """A gather that is much larger than its source, as of a graph's nodes for each edge, is faster from the source."""
+    if op_name(node) not in _GATHERS or unbacked_scalars(result := tensor_of(node)):
+        return False
+    return estimated_bytes(result) >= _MIN_REPEATS * estimated_bytes(tensor_of(operand(node)))
 
 
 def _saving_cost(node: Node, free: Collection[Node], exposed: Collection[Node]) -> int | None:

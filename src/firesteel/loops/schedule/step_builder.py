@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -24,8 +25,9 @@ from firesteel.loops.lower.stages import (
     Read,
     Stage,
     StridedView,
+    subterms,
 )
-from firesteel.loops.lower.terms import Term, from_index
+from firesteel.loops.lower.terms import ReduceTerm, ScanTerm, Term, from_index
 from firesteel.loops.schedule.fuse import Fused
 from firesteel.loops.schedule.group import FusionGroup, Sink
 from firesteel.loops.schedule.linearize import CanonicalKernel, EpilogueLoops, Linearizer, canonicalize
@@ -76,10 +78,10 @@ class StepBuilder:
                 steps.append(self.contract(event.contraction, self.launch(event, event.sinks)))
             elif place is not None and not committed:
                 log, undo = self.logged(event, place.stage)
-                steps += [log, dataclasses.replace(self.launch(event, event.sinks), undo=undo)]
+                steps += [*log, dataclasses.replace(self.launch(event, event.sinks), undo=undo)]
             elif event in fused.deferred:
                 log, replay = self.logged(event, fused.deferred[event])
-                steps += [self.launch(event, event.sinks), log]
+                steps += [self.launch(event, event.sinks), *log]
                 redo.append(replay)
             else:
                 launch = self.launch(event, event.sinks)
@@ -166,38 +168,59 @@ class StepBuilder:
         place = group.sinks[0].place
         return place if place is not None and isinstance(self.fused.home(place.stage), BufferStage) else None
 
-    def logged(self, group: FusionGroup, target: Stage) -> tuple[ir.Launch, ir.Launch]:
-        """Make a kernel that logs the elements that a write stores to, and one that stores the log to `target`.
+    def logged(self, group: FusionGroup, target: Stage) -> tuple[list[ir.Launch], ir.Launch]:
+        """Make kernels that log the elements that a write stores to, and one that stores the log to `target`.
 
         Ahead of a write to an input, that is an undo log. After a write to a copy of an input, it is a redo log.
         """
         place, _, _, condition = group.sinks[0]
         assert place is not None
-        loops = tuple(group.loops_around(group.point))
+        column = group.innermost(place)
+        loops = tuple(sorted(group.loops_around(group.point), key=lambda loop: loop == column))
         sizes = tuple(map(extent_of, loops))
-        log: list[Sink] = []
+        logs: dict[tuple[Symbol, ...], list[Sink]] = {}  # by the loops that they vary with
         replay = FusionGroup(sizes, group.position, NodeOrigin(), {})
+        is_plain = group.ordered and condition is None and len(group.nests) == 1 and not _computes_in_order(group)
 
-        def record(term: Term) -> Read:
-            entries = Stage(sizes, term.dtype, dense(sizes))
-            log.append(Sink(Read(entries, loops), term))
-            return Read(entries, replay.point)
+        def record(term: Term, over: tuple[Symbol, ...] = loops) -> Read:
+            shape = tuple(map(extent_of, over))
+            entries = Stage(shape, term.dtype, dense(shape))
+            logs.setdefault(over, []).append(Sink(Read(entries, over), term))
+            return Read(entries, rewrite(over, bindings(loops, replay.point)))
 
         span = dot([size - 1 for size in target.sizes], target.strides, 1)
         index = address(group.resolve(place.coordinates), target.strides)
-        if varying((index,)).isdisjoint(group.indirect):
-            (index,) = rewrite((index,), bindings(loops, replay.point))
-        else:  # the addresses depend on data, so they are logged too
-            addresses = record(from_index(index))
-            index = Symbol("k0", span)
+        for symbol in (each for each in group.indirect if each in varying((index,))):  # they are logged too
+            own = tuple(loop for loop in loops if not is_plain or loop in group.loops_of((symbol,)))
+            entry = record(from_index(symbol), own)
+            replay.indirect[symbol] = entry, entry.coordinates
+        if replay.indirect:
             replay.divide(frozenset())
             replay.ordered = bool(sizes)
-            replay.indirect[index] = addresses, replay.point
         flat = BufferStage((span,), place.dtype, (1,), buffer=self.buffer(target))
         values = record(Read(place.stage, place.coordinates))
         chosen = None if condition is None else record(condition)
-        replay.sinks.append(Sink(Read(flat, (index,)), values, only_where=chosen))
-        return self.launch(group, log), self.launch(replay, replay.sinks)
+        replay.sinks.append(
+            Sink(Read(flat, rewrite((index,), bindings(loops, replay.point))), values, only_where=chosen)
+        )
+        launches = [self.launch(_unordered(group, over) if is_plain else group, sinks) for over, sinks in logs.items()]
+        return launches, self.launch(replay, replay.sinks)
+
+
+def _unordered(group: FusionGroup, loops: Sequence[Symbol]) -> FusionGroup:
+    """A scatter's writes need their order, but the entries of its log do not."""
+    parallel = copy.copy(group)
+    parallel.loops, parallel.nests, parallel.ordered = list(loops), [], False
+    return parallel
+
+
+def _computes_in_order(group: FusionGroup) -> bool:
+    """Whether fusion has put a reduction or a scan into what gives its indirect indices."""
+    waiting, seen = [term for term, _ in group.indirect.values()], set[Term]()
+    while waiting:
+        seen.update(fresh := set(subterms(waiting.pop())) - seen)
+        waiting += [each.inlined for each in fresh if isinstance(each, Read) and each.inlined is not None]
+    return any(isinstance(each, ReduceTerm | ScanTerm) for each in seen)
 
 
 def _repeats_a_check(check: ir.Launch, steps: Sequence[ir.ProgramStep]) -> bool:

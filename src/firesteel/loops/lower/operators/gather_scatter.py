@@ -53,7 +53,8 @@ def scatter_into(
     """`locate` takes a point of `values` to one of `base`. Only points along `ordered` axes may collide."""
     if combine is not None and base.dtype in HALVES:
         base = cx.cast(base, torch.float32)
-    values = cx.apart_from(base, values)
+    if cx.count(values.sizes) <= cx.count(base.sizes):  # or else a copy of the base is the smaller one
+        values = cx.apart_from(base, values)
     point = axes_of(values.sizes)
     how = None if combine is None else combine_for(combine, base.dtype)
     value = values.at(point)
