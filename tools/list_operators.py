@@ -14,6 +14,7 @@ FAMILIES = {
     "Reductions and scans": "reductions",
     "Softmax and norms": "norms",
     "Gathers and scatters": "gather_scatter",
+    "Sorting and histograms": "sorting",
     "Pooling": "pooling",
     "Resampling": "resampling",
     "Losses": "losses",
@@ -28,7 +29,8 @@ INTRODUCTION = """\
 
 These {count} ATen operators become native kernels, for `bool`, `uint8`, `int8` to `int64`, `float16`, `bfloat16`,
 `float32` and `float64`. So do their in-place and `out=` forms, and the functions that PyTorch defines in terms of them,
-such as `linear`, `einsum`, `rms_norm` and `cross_entropy`.
+such as `linear`, `einsum`, `rms_norm` and `cross_entropy`. On the CPU, so do `embedding_bag`, and `multinomial` for one
+sample or without replacement.
 
 Any other operator is called in ATen between kernels. It stays in the graph, gives eager's result, and is not fused:
 
@@ -36,8 +38,8 @@ Any other operator is called in ATen between kernels. It stays in the graph, giv
 |---|---|
 | [Other random draws](numerics.md#random-numbers) | `randperm`, `poisson`, `randn` in `float64` |
 | Results whose size depends on data | `nonzero`, `unique`, `masked_select` |
-| Sorting, factorizations, transforms and special functions | `sort`, `topk`, `linalg.svd`, `fft`, `digamma` |
-| Operators whose kernels in ATen were as fast as ours, or faster | `embedding_bag`, the gradient of `grid_sample` |
+| Medians, factorizations, transforms and special functions | `median`, `linalg.svd`, `fft`, `digamma` |
+| Operators whose kernels in ATen were as fast as ours, or faster | the gradient of `grid_sample` |
 | Complex, sparse, quantized and 8-bit float tensors | |
 | Most operators on an empty tensor, and rare settings of a listed one | `grid_sample(mode="bicubic")` |
 | Custom operators | |

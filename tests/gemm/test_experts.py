@@ -130,3 +130,14 @@ def kernel(x, stack, offsets):
 def test_a_kernel_that_differs_for_any_input_is_not_taken_for_it(statement, is_same):
     exec(LOOP.format(statement), scope := {})
     assert is_grouped_mm(scope["kernel"], (4, 8, 8), torch.float32) is is_same
+
+
+def test_an_expert_may_get_any_number_of_rows():
+    def expert(x, weight, bias, choice):
+        (rows,) = torch.where(choice == 1)
+        return x.index_add(0, rows, F.linear(x[rows], weight, bias).relu())
+
+    operands = torch.randn(50, 64), torch.randn(64, 64) / 8, torch.randn(64)
+    calls = [(*operands, (torch.arange(50) < count).long()) for count in (7, 0, 1, 50)]
+    left = ["aten.nonzero.default"]
+    assert kinds(compiled(expert, *calls, left=left, rtol=1e-4, atol=1e-4)) == ["matmul"]

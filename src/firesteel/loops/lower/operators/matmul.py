@@ -53,7 +53,8 @@ def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
 
 
 def _require_sizes(cx: Context, left: Lazy, right: Lazy) -> None:
-    cx.require_elements(left, right)
+    has_any_rows = left.rank == right.rank == 2 and left.sizes[0] != 0  # such as the tokens that chose an expert
+    cx.require_elements(*[right] if has_any_rows else [left, right])
     for size, other in zip((*left.sizes[:-2], left.sizes[-1]), right.sizes):  # the batch, and K
         if size != other:
             cx.require_traced(size, other)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -144,7 +144,8 @@ def _callbacks(k: KernelBuilder, step: ir.Contract) -> list[Callback]:
 
 def _emit_algorithms(g: GemmEmitter) -> None:
     holds = lambda algorithm: algorithm.suits_rows is None or algorithm.suits_rows(g.plan, g.rows)
-    g.k.first_that_holds([(holds(each), partial(each.emit, g)) for each in algorithms_for(g.plan)])
+    with nullcontext() if ix.at_most(1, g.plan.rows) else g.k.when(g.rows > 0):
+        g.k.first_that_holds([(holds(each), partial(each.emit, g)) for each in algorithms_for(g.plan)])
 
 
 def _emit_with_consumer(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from firesteel.llvm.ssa import Condition, IntValue
@@ -49,8 +49,7 @@ def each_expert(
         return g
 
     if experts is None:
-        with nullcontext() if ix.at_most(1, plan.rows) else k.when(left.sizes[0] > 0):
-            yield emitter(0, left.sizes[0], 0)
+        yield emitter(0, left.sizes[0], 0)
         return
     with runs_of_rows(k, plan, experts) as group:
         yield emitter(*group)
