@@ -14,6 +14,7 @@ from firesteel.graph.optimize.attention_operands import simplify_attention_opera
 from firesteel.graph.optimize.call_hoisting import hoist_out_of_calls
 from firesteel.graph.optimize.code_motion import move_code_out_of_loops
 from firesteel.graph.optimize.experts import find_experts
+from firesteel.graph.optimize.fourier import prune_transforms
 from firesteel.graph.optimize.freezing import freeze
 from firesteel.graph.optimize.lookups import lookups
 from firesteel.graph.optimize.narrowing import narrow_to_what_is_read
@@ -46,6 +47,7 @@ def joint_passes(is_lowered: Callable[[Any], bool]) -> dict[str, Edit]:
         "move_scalars_to_device": lambda builder: simplify.move_scalars_to_device(builder, is_lowered),
         "find_experts": find_experts,
         "multiply_tables": lookups.apply,
+        "prune_transforms": prune_transforms,
         "eliminate_common_subexpressions": simplify.eliminate_common_subexpressions,
         "fuse_attention_and_gradients": lambda builder: fuse_attention(builder, with_gradients=True),
         "attention_operands": simplify_attention_operands,
