@@ -8,6 +8,7 @@ WORKERS ?= logical
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist worksteal
 # The release that the CUDA build of this torch installs.
 TRITON ?= triton==3.7.1
+DIFFUSERS ?= diffusers==0.44.0
 TORCHAO ?= torchao==0.18.0
 ON_A_GPU := @$(BIN)/python -c 'import torch, sys; sys.exit(not torch.cuda.is_available())' \
 	|| { echo 'Skipped: this PyTorch sees no CUDA device.'; exit 0; };
@@ -19,7 +20,7 @@ CHECKS ?= threads stalls variants encoder latency
 LOWBIT ?= build/lowbit
 
 .PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix bench
-.PHONY: bench-breadth bench-operators bench-serving bench-lowbit test-operators test-derivatives fuzz soak
+.PHONY: bench-breadth bench-families bench-operators bench-serving bench-lowbit test-operators test-derivatives fuzz soak
 .PHONY: test-cpython test-neon test-triton test-torchao test-gpu bench-gpu bench-torchao
 
 help:  ## list the targets
@@ -124,6 +125,16 @@ bench-serving: $(VENV)/.bench  ## concurrent callers, stalls, variants and laten
 
 bench-operators: setup  ## time each lowered operator against ATen; ONLY=pooling picks rows, ARGS="--threads 1 --all"
 	$(BIN)/python benchmarks/operators.py $(if $(ONLY),--only '$(ONLY)') $(ARGS)
+
+# diffusers gets a folder of its own, since transformers imports its Pillow wherever it finds that.
+$(VENV)/.diffusers: | $(VENV)/.bench
+	$(PIP) --no-deps --upgrade --target $(VENV)/diffusers '$(DIFFUSERS)' pillow importlib_metadata zipp \
+		requests urllib3 charset_normalizer certifi
+	touch $@
+
+bench-families: $(VENV)/.diffusers  ## race a dozen more families of models; ONLY=swin,dit picks some
+	PYTHONPATH=$(VENV)/diffusers $(BIN)/python benchmarks/race.py --workloads benchmarks/families.py --exports build/onnx \
+		--contestants eager,firesteel,onnxruntime,openvino $(if $(ONLY),--only $(ONLY)) $(ARGS)
 
 # These get a folder of their own, since transformers imports scipy and scikit-learn wherever it finds them.
 $(VENV)/.lowbit: | $(VENV)/.bench
