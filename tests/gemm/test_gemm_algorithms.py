@@ -153,7 +153,7 @@ def test_vectors_lie_across_small_groups(inputs, outputs, stride, dtype, target)
     convolve = partial(F.conv2d, stride=stride, groups=5)
     with captured("kernel_code") as code:
         check(convolve, image, random(5 * outputs, inputs, 3, 3, dtype=dtype), target=target, threads=3)
-    assert "@depthwise" in code[0]
+    assert "@convolve" in code[0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -186,9 +186,13 @@ class _Machine:
             between = consumer.intermediate
             sizes, strides = self.numbers(between.sizes), self.numbers(between.strides)
             self.values[between.name] = torch.empty_strided(sizes, strides, dtype=between.dtype)
+            if isinstance(consumer, ir.BandedConsumer):
+                self.values[between.name].fill_(consumer.band.fill)
         if step.epilogue is not None:
             self.launch(step.epilogue, results.pop(0))
-        if consumer:
+        if isinstance(consumer, ir.BandedConsumer):
+            self.contract(consumer.step)
+        elif consumer:
             self.launch(consumer.launch)
         for view, result in zip(step.extras, results, strict=True):
             self.argument(view).copy_(result)

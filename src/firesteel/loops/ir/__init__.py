@@ -378,6 +378,39 @@ class FusedConsumer:
     ranges: tuple[tuple[Index, Index], ...]  # for each of those loops, a start and a stop
 
 
+class Band(NamedTuple):
+    """How a padded channels-last image is cut for a window that moves down it."""
+
+    lines: int  # that are new in each band
+    halo: int  # lines that it shares with the band before
+    stride: int  # of the window, in lines
+    pitch: int  # elements in a line
+    interior: tuple[range, range]  # the lines and pixels that are no padding
+    fill: float  # the padding's value
+
+
+@record(slots=True)
+class BandedConsumer:
+    """A depthwise convolution that runs band by band with the contraction before it, as in a line buffer.
+
+    It is the only reader of `intermediate`, a padded image whose interior is all that the epilogue writes. So no step
+    writes the padding, and the arena has no slot for the image.
+    """
+
+    launch: Launch  # its own epilogue
+    intermediate: Buffer
+    contraction: Contraction
+    image: View
+    filters: View
+    band: Band
+    sizes: tuple[Index, ...]  # of the box of the first contraction's result that makes a band and its halo
+
+    @property
+    def step(self) -> Contract:
+        """What it computes, as a step of its own."""
+        return Contract(self.contraction, (self.image, self.filters), self.launch)
+
+
 @record(slots=True)
 class Contract:
     """Runs a contraction. It never fails, and writes nothing that its operands cover.
@@ -394,12 +427,17 @@ class Contract:
     epilogue: Launch | None
     extras: tuple[View, ...] = ()
     stacks: tuple[Stack, ...] = ()
-    consumer: FusedConsumer | None = None
+    consumer: FusedConsumer | BandedConsumer | None = None
     callbacks: tuple[Launch, ...] = ()
 
     @property
     def launches(self) -> list[Launch]:
         return [each for each in (self.epilogue, *self.callbacks, self.consumer and self.consumer.launch) if each]
+
+    @property
+    def filters(self) -> list[View]:
+        """The operand that a banded consumer has of its own."""
+        return [self.consumer.filters] if isinstance(self.consumer, BandedConsumer) else []
 
 
 @record(slots=True)

@@ -148,7 +148,9 @@ def _buffers(step: ir.ProgramStep, written: bool) -> list[ir.Buffer]:
         case ir.Contract():
             intermediate = step.consumer and step.consumer.intermediate
             fused = [each for launch in step.launches for each in _buffers(launch, written) if each is not intermediate]
-            return [view.buffer for view in (step.extras if written else step.operands) if view] + fused
+            return [
+                view.buffer for view in (step.extras if written else (*step.operands, *step.filters)) if view
+            ] + fused
         case ir.Call():
             return buffers_in(step.results if written else (step.args, step.kwargs))
     predicate = buffers_in(step.predicate) if isinstance(step, ir.WhileLoop | ir.Branch) and not written else []

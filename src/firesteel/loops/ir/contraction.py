@@ -218,6 +218,7 @@ class FilterGradient(GemmLike):
     """A convolution's weight gradient, from the result's gradient, as `[pixels, outputs]`, and the padded image.
 
     It is `[parts, groups, outputs, taps * inputs]`, where each split-K part sums over an equal share of the images.
+    If it is depthwise, the result and both operands are contiguous along the groups.
     """
 
     kind = "filter gradient of convolution"

@@ -171,7 +171,10 @@ def _step(step: ir.ProgramStep, names: dict[ir.Kernel, str]) -> str:
             results = ([_step(step.epilogue, names)] if step.epilogue else []) + [*map(_argument, step.extras)]
             text = f"{step.contraction}({', '.join(map(_argument, step.operands))}) -> {', '.join(results)}"
             text += "".join(f", with {_step(each, names)}" for each in step.callbacks)
-            if consumer := step.consumer:
+            if isinstance(consumer := step.consumer, ir.BandedConsumer):
+                text += f" -> {consumer.contraction}({_argument(consumer.image)}, {_argument(consumer.filters)})"
+                text += f" -> {_step(consumer.launch, names)} in bands of {consumer.band.lines} lines"
+            elif consumer:
                 text += f" -> {_step(consumer.launch, names)} in {consumer.tile.extent} tiles"
             return text
         case ir.Call():

@@ -70,9 +70,7 @@ def relocated(steps: Steps, locate: Callable[[ir.Buffer], ir.Pointer]) -> tuple[
             case ir.Launch():
                 return launch(old)
             case ir.Contract(contraction, operands, epilogue, extras, stacks, consumer, callbacks):
-                if consumer:
-                    between = locate(consumer.intermediate).buffer
-                    consumer = replace(consumer, launch=launch(consumer.launch), intermediate=between)
+                assert consumer is None, "consumers are fused once every buffer has its place"
                 epilogue, callbacks = epilogue and launch(epilogue), tuple(map(launch, callbacks))
                 operands, extras = tensors((operands, extras))
                 return ir.Contract(contraction, operands, epilogue, extras, stacks, consumer, callbacks)

@@ -300,11 +300,14 @@ class _ProgramChecker:
             _expect(is_laid_out, "an operand of attention is not 4-D and contiguous in its last axis")
             query, key, value = (view.sizes for view in operands[:3])
             _expect(not (self.differ(query[3], key[3]) or self.differ(key[2], value[2])), "its operands' sizes differ")
-        for launch in step.launches:
+        banded = step.consumer if isinstance(step.consumer, ir.BandedConsumer) else None
+        for launch in step.launches[: 1 if banded else None]:
             self.check_launch(launch, is_epilogue=launch is step.epilogue or launch in step.callbacks)
             yields = type(launch.kernel.body[-1]) is ir.Yield if launch.kernel.body else False
             _expect(yields == (launch in step.callbacks), "a callback, and nothing else, ends with a yield")
             _expect(ir.Check not in self.kernels[id(launch.kernel)].kinds, "a contraction must not fail")
+        if banded:
+            self.check_contract(banded.step)
         for view in step.extras:
             self.check_view(view, is_read=False)
             self.write(view.buffer)

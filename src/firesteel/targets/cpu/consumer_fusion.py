@@ -63,7 +63,7 @@ def fuse_consumers(steps: Sequence[ir.ProgramStep], budget: TileBudget, threads:
     for position, step in enumerate(steps):
         if not (isinstance(step, ir.Contract) and isinstance(step.contraction, Matmul | QuantizedMatmul | Convolution)):
             continue
-        if any(step.operands[2:]):  # a tile moves only along the left operand
+        if step.consumer or any(step.operands[2:]):  # a tile moves only along the left operand
             continue
         intermediate = analysis.writes(step)[0]
         if intermediate.storage is not ir.Storage.ARENA or mentions[intermediate.name] != 2:

@@ -30,6 +30,7 @@ from firesteel.loops.ir.target import DotProduct, GemmThresholds, IntegerDot, Re
 from firesteel.options import Options
 from firesteel.platform import planned_threads
 from firesteel.support.records import record
+from firesteel.targets.cpu.band_fusion import fuse_bands
 from firesteel.targets.cpu.compile import compile_program
 from firesteel.targets.cpu.consumer_fusion import TileBudget, fuse_consumers
 from firesteel.targets.cpu.gemm import autotune, winograd
@@ -100,7 +101,7 @@ class CpuTarget(Target):
         return jobs % self.threads == 0 or jobs >= BALANCED_JOBS_PER_THREAD * self.threads
 
     def fuse_consumers(self, steps: Sequence[ir.ProgramStep]) -> Sequence[ir.ProgramStep]:
-        return fuse_consumers(steps, self.tiles, self.threads)
+        return fuse_consumers(fuse_bands(steps, self.tiles, self.threads), self.tiles, self.threads)
 
 
 def describe(machine: Machine | None = None) -> CpuTarget:

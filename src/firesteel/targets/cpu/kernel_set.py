@@ -129,7 +129,11 @@ def pointers_of(step: ir.Launch | ir.Contract | ir.Loop) -> Sequence[ir.Pointer]
         return [ir.Pointer(each) for each in dict.fromkeys(analysis.reads(step) + analysis.writes(step))]
     if isinstance(step, ir.Launch):
         return step.pointers
-    views = [ir.Pointer(view.buffer, view.offset) for view in (*step.operands, *step.extras) if view is not None]
+    views = [
+        ir.Pointer(view.buffer, view.offset)
+        for view in (*step.operands, *step.extras, *step.filters)
+        if view is not None
+    ]
     return [*views, *(pointer for launch in step.launches for pointer in launch.pointers)]
 
 
@@ -139,7 +143,10 @@ def _key(step: ir.Launch | ir.Contract) -> tuple[object, ...]:
     layouts: tuple[object, ...] = tuple(
         view and (view.buffer.dtype, view.sizes, view.strides) for view in (*step.operands, *step.extras)
     )
-    if consumer := step.consumer:
+    if isinstance(consumer := step.consumer, ir.BandedConsumer):
+        views = [(view.buffer.dtype, view.sizes, view.strides) for view in (consumer.image, consumer.filters)]
+        layouts += (consumer.contraction, consumer.band, *views)
+    elif consumer:
         places = [each.offset if each.buffer is consumer.intermediate else None for each in consumer.launch.pointers]
         layouts += (consumer.corner, consumer.sizes, consumer.ranges, *places)
     return step.contraction, layouts, *map(_key, step.launches)

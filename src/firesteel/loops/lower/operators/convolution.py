@@ -256,7 +256,8 @@ def _filter_gradient(cx: Context, gradient: Lazy, image: Lazy, slides: Slides, g
     window = tuple(each.taps for each in slides)
     pixels = (gradient.sizes[0], *gradient.sizes[2:])
     outputs, inputs = gradient.sizes[1] // groups, image.sizes[1] // groups
-    if outputs == inputs == 1:
+    is_depthwise = outputs == inputs == 1
+    if is_depthwise and groups < cx.target.gemm.few_channels:
 
         def term(point: Indices, by: Indices) -> Term:
             places = [step * each.stride + tap * each.dilation for step, tap, each in zip(by[1:], point[2:], slides)]
@@ -268,6 +269,9 @@ def _filter_gradient(cx: Context, gradient: Lazy, image: Lazy, slides: Slides, g
     wanted = split_k_parts(cx, outputs, inputs, rows.sizes[0])
     parts = max(each for each in range(1, wanted + 1) if divide_exactly(pixels[0], each) is not None)
     kind = FilterGradient(convolution_of(slides, groups), window, parts)
-    shares = cx.contract(kind, [rows, image], (parts, *sizes), image.dtype, innermost=[(1, 0), 1])[0]
+    innermost, lanes = ([1, 1], 1) if is_depthwise else ([(1, 0), 1], -1)
+    shares = cx.contract(
+        kind, [rows, image], (parts, *sizes), image.dtype, innermost=innermost, result_innermost=lanes
+    )[0]
     result = shares if parts == 1 else cx.fold("add", sizes, (parts,), lambda at, by: shares.at((*by, *at)))
     return result.reshape([groups * outputs, *window, inputs]).permute([0, image.rank - 1, *range(1, image.rank - 1)])

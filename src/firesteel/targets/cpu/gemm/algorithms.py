@@ -24,14 +24,15 @@ from firesteel.loops.ir.contraction import (
     QuantizedMatmul,
 )
 from firesteel.support.records import record
-from firesteel.targets.cpu.gemm import blocked, experts, flash_decoding, quantized, skinny, winograd
-from firesteel.targets.cpu.gemm.blocking import GemmPlan
-from firesteel.targets.cpu.gemm.direct_convolution import Im2colOperand, emit_depthwise, emit_direct
+from firesteel.targets.cpu.gemm import blocked, depthwise, experts, flash_decoding, quantized, skinny, winograd
+from firesteel.targets.cpu.gemm.blocking import GemmPlan, points
+from firesteel.targets.cpu.gemm.direct_convolution import Im2colOperand, emit_direct
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter
 from firesteel.targets.cpu.gemm.flash_attention import ForwardEmitter
 from firesteel.targets.cpu.gemm.flash_backward import BackwardEmitter
 from firesteel.targets.cpu.gemm.flash_decoding import AppendingAttention, DecodingEmitter
 from firesteel.targets.cpu.gemm.packing import PackedLayout
+from firesteel.targets.cpu.gemm.primitives import ceil_div, static
 from firesteel.targets.cpu.gemm.skinny import gemv_rows
 from firesteel.targets.cpu.kernel import KernelBuilder
 from firesteel.targets.cpu.vectorize import cost_model
@@ -52,8 +53,9 @@ class GemmAlgorithm(NamedTuple):
 
 # The first row that suits is taken.
 ALGORITHMS = (
+    GemmAlgorithm("depthwise gradient", depthwise.suits_gradient, depthwise.emit_gradient, is_tunable=False),
     GemmAlgorithm("im2col", lambda plan: plan.axes.im2col is not None, partial(blocked.emit, operand=Im2colOperand)),
-    GemmAlgorithm("depthwise", lambda plan: plan.axes.column.left != 0, emit_depthwise, is_tunable=False),
+    GemmAlgorithm("depthwise", depthwise.suits, depthwise.emit, is_tunable=False),
     GemmAlgorithm("small-N", skinny.suits_small_n, skinny.emit_small_n, is_tunable=False),
     GemmAlgorithm("Winograd", winograd.suits, lambda g: winograd.WinogradEmitter(g).emit(), prepack=winograd.prepack),
     GemmAlgorithm("direct convolution", lambda plan: not plan.is_matrix, emit_direct, prepack=blocked.prepack),
@@ -111,6 +113,7 @@ class PlannedGemm(ir.Contraction):
 def emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
     views = [k.next_view(view) if view else None for view in step.operands]
     extras = [k.next_view(view) for view in step.extras]
+    filters = [k.next_view(view).pointer for view in step.filters]
     if isinstance(step.contraction, AttentionGradients):
         return BackwardEmitter(k, step.contraction, views, _callbacks(k, step), extras).emit()
     assert step.epilogue is not None
@@ -123,10 +126,12 @@ def emit_contraction(k: KernelBuilder, step: ir.Contract) -> None:
     assert planned is not None, f"no algorithm for {step.contraction}"
     left, *rights = [view.pointer for view in views if view]
 
-    def emit_gemm(offset: IntValue, epilogue: Epilogue) -> None:
-        _emit_algorithms(GemmEmitter(k, planned.plan, [left + offset, *rights], planned.layout, epilogue))
+    def emit_gemm(offset: IntValue, epilogue: Epilogue, tiles: int = 1) -> None:
+        _emit_algorithms(GemmEmitter(k, planned.plan, [left + offset, *rights], planned.layout, epilogue, tiles=tiles))
 
-    if step.consumer:
+    if isinstance(step.consumer, ir.BandedConsumer):
+        _emit_in_bands(step, GemmEmitter(k, planned.plan, [left, *rights], planned.layout, epilogue), *filters)
+    elif step.consumer:
         _emit_with_consumer(step, planned.plan.axes, epilogue, emit_gemm)
     elif isinstance(planned.contraction, QuantizedMatmul):
         with quantized.each_expert(k, planned.plan, views, planned.layout, epilogue) as g:
@@ -148,15 +153,42 @@ def _emit_algorithms(g: GemmEmitter) -> None:
         g.k.first_that_holds([(holds(each), partial(each.emit, g)) for each in algorithms_for(g.plan)])
 
 
+def _emit_in_bands(step: ir.Contract, g: GemmEmitter, filters: PointerValue) -> None:
+    """`g` is planned for the most lines that a band needs, and runs for as many as each has."""
+    k, producer, consumer = g.k, step.epilogue, step.consumer
+    assert producer and isinstance(consumer, ir.BandedConsumer) and isinstance(consumer.contraction, GemmLike)
+    dtypes = consumer.intermediate.dtype, consumer.filters.buffer.dtype
+    plan = GemmPlan(k.machine, consumer.contraction.axes(consumer.image, consumer.filters), *dtypes)
+    height, width = map(len, consumer.band.interior)
+    whole = [axis._replace(extent=ix.extent_of(producer.kernel.loops[axis.result])) for axis in g.axes.rows]
+    rows_per_band = static(g.rows)
+    g.tiles = ceil_div(static(points(whole)), rows_per_band)
+    share = lambda amount: amount * points(whole) // rows_per_band
+    work, flops = share(k.work), share(k.flops)
+
+    def produce(image: IntValue, line: IntValue, lines: IntValue, origin: PointerValue) -> None:
+        first = (image * height + line) * width
+        pairs = zip(producer.pointers, g.epilogue.start.pointers)
+        pointers = [origin + k.index(new.offset) if new.buffer == consumer.intermediate else old for new, old in pairs]
+        corner = g.indices(0, g.coordinates(first, whole), 0)
+        g.epilogue = Epilogue(replace(g.epilogue.start, pointers=pointers), corner)
+        g.left, g.rows = g.left + g.offset(first, whole, "left"), lines * width
+        algorithms_for(g.plan)[-1].emit(g)
+
+    second = GemmEmitter(k, plan, [filters, filters], None, Epilogue(Point.start(k, consumer.launch)))
+    depthwise.emit_banded(second, consumer.band, produce)
+    k.work, k.flops = k.work + work, (k.flops or 0) + flops
+
+
 def _emit_with_consumer(
-    step: ir.Contract, axes: Axes, epilogue: Epilogue, emit_gemm: Callable[[IntValue, Epilogue], None]
+    step: ir.Contract, axes: Axes, epilogue: Epilogue, emit_gemm: Callable[[IntValue, Epilogue, int], None]
 ) -> None:
     """One thread takes a tile through the GEMM and its fused consumer, with the intermediate in its own scratch.
 
-    `emit_gemm` emits the GEMM of one tile, given the tile's offset in the left operand.
+    `emit_gemm` emits the GEMM of one tile, given the tile's offset in the left operand and the number of tiles.
     """
     producer, consumer = step.epilogue, step.consumer
-    assert producer and consumer
+    assert producer and isinstance(consumer, ir.FusedConsumer)
     k, launch = epilogue.start.k, consumer.launch
     start = Point.start(k, launch)
     outer, inner = launch.kernel.loops[: len(consumer.ranges)], launch.kernel.loops[len(consumer.ranges) :]
@@ -174,7 +206,7 @@ def _emit_with_consumer(
 
         to_scratch = replace(epilogue.start, pointers=redirected(epilogue.start, producer))
         offset = ix.dot([consumer.corner[axis.result] for axis in axes.rows], [axis.left for axis in axes.rows])
-        emit_gemm(at(offset), Epilogue(to_scratch, [at(each) for each in consumer.corner]))
+        emit_gemm(at(offset), Epilogue(to_scratch, [at(each) for each in consumer.corner]), static(tiles))
         work = k.work
 
         counters = [loops.enter_context(k.loop(at(first), at(stop), runs=True)) for first, stop in consumer.ranges]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue
+from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.gemm.blocking import MANY_ROWS, GemmPlan, points
 from firesteel.targets.cpu.gemm.emitter import GemmEmitter, chunks, strips
 from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, STRIP_CAPACITY, BlockGemm, Indirection
@@ -196,10 +197,34 @@ def emit(
                 elif k.has_large_team and not indirection:
                     following = k.min(rows - row - height, STRIP)
                     _prefetch_strip(g, prefetcher.urgent, left.at(top + row + height, first), following, block)
+                elif is_one(column_blocks) and blocks.mc is None and g.row_order is None:
+                    _prefetch_rows(g, prefetcher, item, top + row, height, steps)
                 gemm = BlockGemm(strip, panels, out, height, columns, steps, first > 0, prefetcher, indirection)
                 gemm._replace(groups=g.groups_at(top + row, column, first)).emit(k, registers)
                 with k.when(block.is_last):
                     g.finish(item, out, top + row, height, column, columns)
+
+
+def _prefetch_rows(
+    g: GemmEmitter, prefetcher: Prefetcher, item: IntValue, top: IntValue, rows: IntValue, steps: IntValue
+) -> None:
+    """With one block of weights, memory traffic is all rows: fetch this strip's of the result, and the next one's own.
+
+    Hardware only prefetches while they are read and written, which is a small part of a strip's time.
+    """
+    k, plan = g.k, g.plan
+    tiles = ceil_div(rows, plan.registers.mr) * ceil_div(g.columns, plan.registers.nr)
+    pitch = plan.row_axes[-1].left
+    reads = plan.k_axis.left == 1 and ix.at_most(pitch, 2 * points(plan.axes.sums)) and g.is_streamed(pitch)
+    out = g.epilogue.destination(g.indices(item, g.coordinates(top, g.axes.rows), 0))
+    if out and g.is_streamed(plan.columns):
+        if reads:
+            tiles = k.max(tiles >> 1, 1)
+        prefetcher.urgent.span(out, rows * g.columns, tiles, steps)
+    if reads:
+        last_line = sum(axis.left * (axis.extent - 1) for axis in plan.tap_axes if not ix.at_most(axis.left, pitch))
+        start = g.left_matrix(item).start + (g.offset(top + rows, plan.row_axes, "left") + k.index(last_line))
+        prefetcher.span(start, STRIP * k.index(pitch), tiles, steps)
 
 
 def _grid(g: GemmEmitter, nc: IntValue) -> Grid:

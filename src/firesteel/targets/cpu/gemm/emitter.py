@@ -23,6 +23,7 @@ from firesteel.targets.cpu.vectorize.statements import Epilogue
 
 WEIGHT_READ_COST = 4  # multiply-adds that take as long as reading one weight from memory
 LONG_EPILOGUE = 20  # instructions, from which two vectors at once hide the latency of its chains
+SHORT_LINE = 8  # pixels, which are not worth a loop of their own
 
 Side = Literal["left", "right"]
 
@@ -35,6 +36,7 @@ class GemmEmitter:
     packed: PackedLayout | None  # if the right operand is prepacked
     epilogue: Epilogue
     groups: Groups | None = None
+    tiles: int = 1  # if the plan is for one tile of a GEMM: about how many there are
 
     def __post_init__(self) -> None:
         k, plan = self.k, self.plan
@@ -48,6 +50,12 @@ class GemmEmitter:
         weights = plan.batch * plan.columns * points(plan.axes.sums)
         k.work = (plan.rows + WEIGHT_READ_COST) * (weights // plan.microkernel.kr if plan.axes.codes else weights)
         k.flops = 2 * plan.rows * weights
+
+    def is_streamed(self, width: ix.Index) -> bool:
+        """Whether a matrix with the result's rows and this width may be too large to be found in L2."""
+        return not ix.at_most(
+            self.tiles * self.plan.batch * self.plan.rows * width * self.dtype.itemsize, self.k.machine.l2 // 2
+        )
 
     def scratch(self, rows: int, row_stride: int) -> Matrix:
         """Allocate a matrix of sums that is private to the thread."""
@@ -93,15 +101,30 @@ class GemmEmitter:
             self.k.store(table + point, self.k.value(self.offset(point, taps, side)))
         return table
 
-    def result_row(self, position: IntValue) -> IntValue:
-        return position if self.row_order is None else self.k.load(self.row_order + position)
+    @contextmanager
+    def each_row(
+        self, top: IntValue, rows: IntValue, axes: Sequence[Axis]
+    ) -> Iterator[tuple[IntValue, Sequence[IntValue]]]:
+        """Loop over some rows, and give the coordinates of each. A line of an image takes one division in all."""
+        k = self.k
+        *outer, last = axes
+        if self.row_order is not None or points(outer) == 1 or ix.at_most(last.extent, SHORT_LINE):
+            with k.loop(0, rows) as row:
+                yield row, self.coordinates(k.load(self.row_order + (top + row)) if self.row_order else top + row, axes)
+            return
+        done = k.variable(0)
+        with k.repeat_while(lambda: done.value < rows):
+            first = done.value
+            *line, x = self.coordinates(top + first, axes)
+            done.value = stop = k.min(first + (k.index(last.extent) - x), rows)
+            with k.loop(first, stop, runs=True) as row:
+                yield row, [*line, row + (x - first)]
 
     def finish(
         self, item: IntValue, sums: Matrix, top: IntValue, rows: IntValue, column: IntValue, columns: IntValue
     ) -> None:
         """Run the epilogue over a block of the result."""
-        with self.k.loop(0, rows) as row:
-            point = self.coordinates(self.result_row(top + row), self.axes.rows)
+        with self.each_row(top, rows, self.axes.rows) as (row, point):
             self.finish_row(item, sums.row(row), point, column, columns)
 
     def finish_row(
@@ -114,18 +137,13 @@ class GemmEmitter:
         partial_sums: Sequence[int] = (),
     ) -> None:
         """Run the epilogue over a piece of one row. Each sum has further parts at the offsets `partial_sums`."""
-        k, axes = self.k, self.axes
-        indices: list[IntValue] = [0] * len(self.epilogue.kernel.loops)
-        point = *self.coordinates(item, axes.batch), *row, column
-        for axis, coordinate in zip((*axes.batch, *axes.rows, axes.column), point, strict=True):
-            indices[axis.result] += coordinate * k.index(axis.scale)
+        k = self.k
 
         def finish_vector(position: IntValue, mask: SSAValue | None, lanes: int = self.lanes) -> None:
-            here = [index + position if axis == axes.column.result else index for axis, index in enumerate(indices)]
             total = k.load(sums + position, lanes)
             for offset in partial_sums:
                 total += k.load(sums + position + offset, lanes)
-            self.epilogue.emit(here, total, mask, axes.column.result)
+            self.finish_vector(item, row, column + position, total, mask)
 
         done: IntValue = 0
         wide = 2 * self.lanes
@@ -134,6 +152,20 @@ class GemmEmitter:
             with k.loop(0, done, wide) as position:
                 finish_vector(position, None, wide)
         k.each_vector(columns, self.columns, self.lanes, finish_vector, done)
+
+    def finish_vector(
+        self, item: IntValue, row: Sequence[IntValue], column: IntValue, sums: SSAValue, mask: SSAValue | None
+    ) -> None:
+        self.epilogue.emit(self.indices(item, row, column), sums, mask, self.axes.column.result)
+
+    def indices(self, item: IntValue, row: Sequence[IntValue], column: IntValue) -> list[IntValue]:
+        """A point of the result, as the epilogue's loops count it."""
+        axes = self.axes
+        indices: list[IntValue] = [0] * len(self.epilogue.kernel.loops)
+        point = *self.coordinates(item, axes.batch), *row, column
+        for axis, coordinate in zip((*axes.batch, *axes.rows, axes.column), point, strict=True):
+            indices[axis.result] += coordinate * self.k.index(axis.scale)
+        return indices
 
 
 # Sharing the work among the threads: an even static split, with work stealing on top of it

@@ -17,7 +17,7 @@ from firesteel.llvm.ssa import HALVES, IntValue, PointerValue, SSAValue, type_su
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import KernelBuilder
-from firesteel.targets.cpu.vectorize.cost_model import LOAD_STRIDES, cost
+from firesteel.targets.cpu.vectorize.cost_model import LOAD_STRIDES, cost, indirect_symbols
 from firesteel.targets.cpu.vectorize.interleaving import Partners, find_partners, load_pairs, store_pairs
 
 INT32_LIMIT = 2**31
@@ -162,6 +162,13 @@ class Epilogue:
         if self._corner:
             indices = [index + first for index, first in zip(indices, self._corner, strict=True)]
         _run_at(self.start, indices, [value], mask, axis)
+
+    def destination(self, indices: Sequence[IntValue]) -> PointerValue | None:
+        """The address of its first store for an element, to prefetch. None for scratch, or if it depends on data."""
+        store = next((each for each in self.kernel.body if isinstance(each, ir.Store)), None)
+        if store is None or self._corner or not ix.symbols_of(store.index).isdisjoint(indirect_symbols(self.kernel)):
+            return None
+        return self.start.at(dict(zip(self.kernel.loops, indices, strict=True))).address(store.pointer, store.index)
 
 
 class Callback:
