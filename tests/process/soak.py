@@ -198,6 +198,8 @@ def soak(minutes, threads, seed, background):
 
     def measure():
         if tally["answered"] > WARM_ANSWERS:  # compiling, among timeouts, comes on top of the minutes
+            if not memory:
+                firesteel.wait()
             memory.append((time.monotonic(), resident_bytes()))
             if memory[-1][0] > memory[0][0] + 60 * minutes:
                 done.set()
