@@ -308,6 +308,12 @@ class IRBuilder(FunctionBuilder):
             return PointerValue(self, dtype, name, self.depth)
         return PointerValue(self, dtype, self.allocate(f"[{count} x {type_text(stored_as(dtype))}]"), 0)
 
+    def spill(self, value: SSAValue) -> PointerValue:
+        """Store a vector on the stack, so that a loop can go through its lanes."""
+        row = self.stack(value.dtype, value.lanes)
+        self.store(row, value)
+        return row
+
     def table(self, numbers: Sequence[float], dtype: torch.dtype) -> PointerValue:
         elements = ", ".join(f"{type_text(dtype)} {ssa.literal(number, dtype)}" for number in numbers)
         return self.symbol(self.module.data(f"[{len(numbers)} x {type_text(dtype)}] [{elements}]"), dtype)

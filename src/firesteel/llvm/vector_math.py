@@ -327,7 +327,7 @@ def redo_in_libm(name: str, result: SSAValue, is_hard: SSAValue, *operands: SSAV
 
     patched = b.variable(result)
     with b.when(b.any(is_hard), rarely=True):
-        rows = [_spilled(b.splat(each, lanes)) for each in (is_hard, result, *operands)]
+        rows = [b.spill(b.splat(each, lanes)) for each in (is_hard, result, *operands)]
         b.call(b.subroutine(symbol, each_lane, symbol), *rows, lanes)
         patched.value = b.load(rows[1], lanes)
     return patched.value
@@ -340,7 +340,7 @@ def _redo_large(function: Callable[[SSAValue], SSAValue], result: SSAValue, x: S
         return redo_in_libm(function.__name__, result, is_large, x)
     patched = b.variable(result)
     with b.when(b.any(is_large), rarely=True):
-        _in_float64(b, row := _spilled(x), function=function, lanes=x.lanes)
+        _in_float64(b, row := b.spill(x), function=function, lanes=x.lanes)
         patched.value = b.select(is_large, b.load(row, x.lanes), result)
     return patched.value
 
@@ -350,12 +350,6 @@ def _in_float64(b: IRBuilder, row: PointerValue, *, function: Callable[[SSAValue
     step = min(lanes, b.machine.lanes(torch.float64))
     with b.loop(0, lanes, step) as first:
         b.store(row + first, function(b.load(row + first, step).to(torch.float64)))
-
-
-def _spilled(value: SSAValue) -> PointerValue:
-    row = value.builder.stack(value.dtype, value.lanes)
-    value.builder.store(row, value)
-    return row
 
 
 def _other_leg(x: SSAValue) -> SSAValue:

@@ -33,6 +33,8 @@ LARGE = 4 << 20  # instructions on one lane, in a whole kernel
 
 TYPICAL_EXTENT = 256  # what a symbolic factor of an extent counts as
 LOAD_STRIDES = 1, -1, 2  # those that plain loads and a shuffle serve
+MAX_PERMUTED = 4  # vectors that are loaded and permuted, in place of one gather
+MAX_REPEATS = 64  # of each element of a table, past which its index is unlikely to be a smooth one
 INTERLEAVE_FACTORS = 4, 2
 MIN_INTERLEAVED_ITERATIONS = 4  # with so many, a masked tail matters little
 MIN_BLOCKED_WIDTH, MIN_BLOCKED_HEIGHT = 512, 128
@@ -156,6 +158,30 @@ def rows_to_prefetch(machine: Machine, kernel: ir.Kernel) -> dict[int, list[tupl
         if _stride(access.index, each.loops[-1], indirect) == 1 and row in ix.symbols_of(access.index)
     )
     return {id(busiest): list(dict.fromkeys(rows))}
+
+
+def vectors_spanned(index: ix.Index, along: ix.Symbol, lanes: int) -> int:
+    """Guess over how many vectors of memory the lanes of a gather spread, if its index moves evenly through its range,
+    as in resizing. It is 0 if they are too many to permute."""
+    reach = _reach(index)
+    step = reach / estimate(along)
+    vectors = math.ceil(min(step * lanes + 2, reach) / lanes)
+    return vectors if vectors <= MAX_PERMUTED and step * MAX_REPEATS >= 1 else 0
+
+
+def _reach(index: ix.Index) -> float:
+    """Estimate the length of the range that an index moves through."""
+    match index:
+        case ix.Symbol():
+            return TYPICAL_EXTENT if index.extent is None else estimate(index)
+        case ix.Quotient(left, right):
+            return _reach(left) / _reach(right)
+        case ix.Remainder(left, right):
+            return min(_reach(left), _reach(right))
+        case ix.Operation(left, right):
+            return max(_reach(left), _reach(right))
+    terms = [abs(c) * math.prod(_reach(atom) for atom in monomial) for monomial, c in ix.terms_of(index)]
+    return max([1, *terms])
 
 
 def indirect_symbols(kernel: ir.Kernel) -> set[ix.Symbol]:

@@ -11,13 +11,13 @@ from functools import partial
 import torch
 
 from firesteel.guards.helpers import flushes_denormals
-from firesteel.llvm import vector_math
+from firesteel.llvm import permutes, vector_math
 from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.ssa import HALVES, IntValue, PointerValue, SSAValue, type_suffix
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.targets.cpu.kernel import KernelBuilder
-from firesteel.targets.cpu.vectorize.cost_model import LOAD_STRIDES, cost, indirect_symbols
+from firesteel.targets.cpu.vectorize.cost_model import MAX_PERMUTED, cost, indirect_symbols, vectors_spanned
 from firesteel.targets.cpu.vectorize.interleaving import Partners, find_partners, load_pairs, store_pairs
 
 INT32_LIMIT = 2**31
@@ -121,10 +121,7 @@ class Point:
         if stride is not None:
             dtype = torch.int32 if ix.at_most(ix.magnitude(stride) * self.lanes + 1, INT32_LIMIT) else torch.int64
             return self.scalar_index(index), self.k.iota(self.lanes, dtype) * self.scalar_index(stride)
-        varying: ix.Index = 0
-        for monomial, coefficient in ix.terms_of(index):
-            if any(symbol == self.along or self._is_vector(symbol) for atom in monomial for symbol in atom.symbols):
-                varying += ix.product(monomial) * coefficient
+        varying = self.varying_part(index)
         dtype = torch.int32 if ix.at_most(ix.magnitude(varying) + 1, INT32_LIMIT) else torch.int64
 
         def lookup(symbol: ix.Symbol) -> IntValue:
@@ -134,6 +131,14 @@ class Point:
 
         offsets = self.k.value(self.k.index(varying, lookup), dtype, self.lanes)
         return self.scalar_index(index - varying), offsets
+
+    def varying_part(self, index: ix.Index) -> ix.Index:
+        """The terms of an index that differ from lane to lane."""
+        varying: ix.Index = 0
+        for monomial, coefficient in ix.terms_of(index):
+            if any(symbol == self.along or self._is_vector(symbol) for atom in monomial for symbol in atom.symbols):
+                varying += ix.product(monomial) * coefficient
+        return varying
 
     def active(self, mask: ir.Value | None) -> SSAValue | None:
         if mask is None:
@@ -265,24 +270,34 @@ def _load_uniform(point: Point, load: ir.Load) -> SSAValue:
 
 def _load_vector(point: Point, load: ir.Load, stride: ix.Index | None, mask: SSAValue | None) -> SSAValue:
     k, lanes, pointer = point.k, point.lanes, point.pointers[load.pointer]
-    if stride not in LOAD_STRIDES:
+    if stride not in (1, -1) and not permutes.is_short(stride, lanes):
         base, offsets = point.split(load.index)
         assert offsets is not None
+        gather = partial(_gather, point, load, pointer + base, offsets, mask)
         if stride is None and _is_mostly_consecutive(point, load.index):
-            return _load_if_consecutive(pointer + base, offsets, mask)
-        return k.gather(pointer + base, offsets, mask)
+            return _load_if_consecutive(pointer + base, offsets, mask, gather)
+        return gather()
     first = point.address(load.pointer, load.index)
     if stride == 1:
         return k.load(first, lanes, mask)
-    mask = None if mask is None else k.splat(mask, lanes)
     if stride == -1:
-        return _reversed(k.load(first + (1 - lanes), lanes, None if mask is None else _reversed(mask)))
-    # Every other element: two loads that overlap by one, so that nothing past the last lane is touched.
-    spread = lambda picks: None if mask is None else k.shuffle(mask, k.value(False, torch.bool, lanes), picks)
-    even = spread([lanes if lane % 2 else lane // 2 for lane in range(lanes)])
-    odd = spread([(lanes + lane) // 2 if lane % 2 else lanes for lane in range(lanes)])
-    low, high = k.load(first, lanes, even), k.load(first + (lanes - 1), lanes, odd)
-    return k.shuffle(low, high, [2 * lane + (2 * lane >= lanes) for lane in range(lanes)])
+        return _reversed(k.load(first + (1 - lanes), lanes, None if mask is None else _reversed(k.splat(mask, lanes))))
+    assert isinstance(stride, int)
+    return permutes.strided_load(first, stride, lanes, mask)
+
+
+def _gather(point: Point, load: ir.Load, pointer: PointerValue, offsets: SSAValue, mask: SSAValue | None) -> SSAValue:
+    """Elements of a small table, or ones that are likely to lie close together, are permuted in registers."""
+    k, lanes, varying = point.k, point.lanes, point.varying_part(load.index)
+    assert point.along is not None
+    if not permutes.can_permute(k.machine, pointer.dtype, lanes):
+        return k.gather(pointer, offsets, mask)
+    if load.mask is None and isinstance(varying, ix.Symbol) and isinstance(length := varying.extent, int):
+        if length <= MAX_PERMUTED * lanes:
+            return permutes.lookup(pointer, length, -(-length // lanes), offsets)
+    if vectors := vectors_spanned(varying, point.along, lanes):
+        return permutes.nearby_gather(pointer, offsets, mask, vectors)
+    return k.gather(pointer, offsets, mask)
 
 
 def _is_mostly_consecutive(point: Point, index: ix.Index) -> bool:
@@ -294,12 +309,14 @@ def _is_mostly_consecutive(point: Point, index: ix.Index) -> bool:
     return is_long and bool(atoms) and not is_short and not any(isinstance(atom, ix.Quotient) for atom in atoms)
 
 
-def _load_if_consecutive(pointer: PointerValue, offsets: SSAValue, mask: SSAValue | None) -> SSAValue:
+def _load_if_consecutive(
+    pointer: PointerValue, offsets: SSAValue, mask: SSAValue | None, otherwise: Callable[[], SSAValue]
+) -> SSAValue:
     b, lanes = pointer.builder, offsets.lanes
     result = b.variable(b.value(0, pointer.dtype, lanes))
 
     def gather() -> None:
-        result.value = b.gather(pointer, offsets, mask)
+        result.value = otherwise()
 
     def load() -> None:
         result.value = b.load(pointer + offsets[0].to(torch.int64), lanes, mask)
@@ -320,13 +337,19 @@ def _store(point: Point, store: ir.Store) -> None:
         return k.store(point.staged[store], value)
 
     def write(mask: SSAValue | None) -> None:
-        if lanes == 1 or point.stride(store.index) == 1:
+        stride = point.stride(store.index)
+        if lanes == 1 or stride == 1:
             address = point.address(store.pointer, store.index)
-            k.store(address, merged(lambda: k.load(address, lanes, mask)), mask)
-        else:
-            base, offsets = point.split(store.index)
-            spread = k.value(0, torch.int32, lanes) if offsets is None else offsets
-            k.scatter(pointer + base, spread, merged(lambda: k.gather(pointer + base, spread, mask)), mask)
+            return k.store(address, merged(lambda: k.load(address, lanes, mask)), mask)
+        if isinstance(stride, int) and permutes.is_short(stride, lanes) and permutes.stores_strided(k.machine, mask):
+            address = point.address(store.pointer, store.index)
+            new = merged(lambda: permutes.strided_load(address, stride, lanes, mask))
+            return permutes.strided_store(address, stride, new, mask)
+        base, offsets = point.split(store.index)
+        spread = k.value(0, torch.int32, lanes) if offsets is None else offsets
+        if store.combine is None:
+            return k.scatter(pointer + base, spread, value, mask)
+        return permutes.update_each(pointer + base, spread, value, mask, partial(emit_combine, store.combine))
 
     def merged(old: Callable[[], SSAValue]) -> SSAValue:
         return value if store.combine is None else emit_combine(store.combine, old(), value)
@@ -363,6 +386,21 @@ def _extreme(choose: Callable[[IRBuilder, SSAValue, SSAValue], SSAValue], x: SSA
     return result if never_nan else x.builder.select(y.ne(y), y, result)
 
 
+def _quotient(x: SSAValue, y: SSAValue) -> SSAValue:
+    """No processor divides vectors of integers, but up to 32 bits their quotient in float64 truncates to the same."""
+    b = x.builder
+    if y.number is not None or x.lanes == y.lanes == 1:
+        return x // y
+    widened = lambda value: value.to(torch.int32).to(torch.float64)
+    in_floats = (widened(x) / widened(y)).to(torch.int32).to(x.dtype)
+    if x.dtype != torch.int64:
+        return in_floats
+    result = b.variable(in_floats)
+    with b.when(b.any((((x + INT32_LIMIT) | (y + INT32_LIMIT)) >> 32).ne(0)), rarely=True):
+        result.value = x // y
+    return result.value
+
+
 def _intrinsic(name: str) -> Callable[..., SSAValue]:
     return lambda *operands: operands[0].builder.elementwise(name, *operands)
 
@@ -381,8 +419,8 @@ OPERATIONS: Mapping[str, Callable[..., SSAValue]] = {
     "ne": SSAValue.ne,
     "min": partial(_extreme, IRBuilder.min),
     "max": partial(_extreme, IRBuilder.max),
-    "div": lambda x, y: x / y if x.dtype.is_floating_point else x // y,
-    "rem": lambda x, y: vector_math.fmod(x, y) if x.dtype.is_floating_point else x % y,
+    "div": lambda x, y: x / y if x.dtype.is_floating_point else _quotient(x, y),
+    "rem": lambda x, y: vector_math.fmod(x, y) if x.dtype.is_floating_point else x - _quotient(x, y) * y,
     "fma": lambda x, y, z: x.builder.fma(x, y, z),
     "where": lambda condition, x, y: x.builder.select(condition, x, y),
 }
