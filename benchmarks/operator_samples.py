@@ -334,6 +334,15 @@ FAMILIES = [
         "left @ right",
     ),
     Family(
+        "linalg",
+        [Form((10_000, 3, 3), trains=True), Form((2000, 8, 8), trains=True), Form((5000, 4, 4), float64)],
+        """
+        torch.linalg.solve(definite, y) | torch.linalg.solve(definite, y[..., 0]) | torch.linalg.inv(definite)
+        torch.linalg.det(x) | torch.linalg.slogdet(definite) | torch.linalg.cholesky(definite)
+        torch.linalg.solve_triangular(definite, y, upper=True) | torch.cholesky_solve(y, definite)
+        """,
+    ),
+    Family(
         "linear",
         [PLAIN],
         """

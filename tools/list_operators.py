@@ -16,8 +16,9 @@ FAMILIES = {
     "Gathers and scatters": "gather_scatter",
     "Sorting and histograms": "sorting",
     "Pooling": "pooling",
-    "Resampling": "resampling",
+    "Resampling": "resampling grid_sampling",
     "Losses": "losses",
+    "Linear algebra, on matrices of up to 8 x 8": "linalg",
     "Random numbers": "draws",
 }
 OTHERS = "Matmul, convolution and attention"

@@ -50,7 +50,9 @@ def lowered(function, inputs, *, symbolic=False, static=(), target=None, options
         graph = make_fx(flat, tracing_mode="symbolic" if symbolic else "fake")(*sizes, *fakes)
     graph.graph.eliminate_dead_code()
     arguments = lambda real: [*[getattr(real[at], kind)(axis) for _, at, kind, axis in places.values()], *real]
-    return lower(graph, options, describe(target)), arguments
+    cpu = describe(target)
+    with_thin_gemms = replace(cpu, gemm=replace(cpu.gemm, thin_depth=0))  # as symbolic sizes may turn out to be
+    return lower(graph, options, with_thin_gemms), arguments
 
 
 def compiled(function, inputs, *, symbolic=False, static=(), target=None, options=Options()):

@@ -62,6 +62,7 @@ class GemmThresholds:
     # A batch of GEMMs with up to so many columns, and elements in a right operand, is an ordinary reduction.
     tiny_columns: int = 0
     tiny_elements: int = 0
+    thin_depth: int = 0  # a GEMM with a K of up to this is pointwise
     # Linear layers with one input of up to so many rows are merged, if their widths share a factor of at least this.
     sibling_rows: int = 0
     sibling_width: int = 1

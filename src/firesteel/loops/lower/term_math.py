@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
-from firesteel.loops.lower.terms import Operand, Term, apply, where
+from firesteel.loops.ir.index import Index
+from firesteel.loops.lower.terms import Operand, Term, apply, holds, mask_of, where
 
 exp, log, sqrt, tanh, erf, hypot = (partial(apply, op) for op in ("exp", "log", "sqrt", "tanh", "erf", "hypot"))
 floor, trunc, copysign, smaller, larger = (partial(apply, op) for op in ("floor", "trunc", "copysign", "min", "max"))
@@ -17,6 +19,14 @@ def fma(a: Term, b: Operand, c: Operand) -> Term:
 
 def clamp(x: Term, low: Operand, high: Operand) -> Term:
     return smaller(larger(x, low), high)
+
+
+def one_of(which: Index, terms: Sequence[Term]) -> Term:
+    """`terms[which]`."""
+    result = terms[-1]
+    for number in reversed(range(len(terms) - 1)):
+        result = where(holds(mask_of((which, None, number + 1))), terms[number], result)
+    return result
 
 
 def sigmoid(x: Term) -> Term:

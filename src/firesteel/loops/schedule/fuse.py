@@ -50,6 +50,7 @@ MAX_COPIES = 8  # of one stage's code
 MAX_MASKED_REPEATS = 2  # evaluations of each element of a cheap stage that is only read under masks
 MAX_SIBLINGS = 4  # recent kernels that a stage may join, and small writes that may share one
 MAX_SCATTERED_LINES = 4  # cache lines of a row that a scatter writes at a time
+MAX_STREAMS = 12  # columns of up to so many rows are as good as a stream: a prefetcher follows each row
 _ANY_OPERAND = Stage((), torch.bool, ())
 
 
@@ -493,4 +494,5 @@ def _worth_dividing(cx: Context, group: FusionGroup, rows: Sequence[Symbol]) -> 
     if len(rows) == len(group.loops) or cx.target.fits_cache(cx.hint(trip_count(group.loops))):
         return True
     is_parallel = cx.hint(trip_count(rows)) >= cx.target.min_parallel_rows
-    return is_parallel and group.innermost(group.sinks[0].place) not in rows
+    streams = cx.hint(trip_count(loop for loop in group.loops if loop not in rows))
+    return is_parallel and (streams <= MAX_STREAMS or group.innermost(group.sinks[0].place) not in rows)

@@ -44,6 +44,7 @@ THRESHOLDS = GemmThresholds(
     split_k=SplitK(side=128, depth=1024, min_parts=4, max_parts=32),
     tiny_columns=4,
     tiny_elements=48,
+    thin_depth=8,
     sibling_rows=128,
     sibling_width=64,
     few_channels=8,

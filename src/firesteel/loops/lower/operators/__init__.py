@@ -9,6 +9,8 @@ from firesteel.loops.lower.operators import (  # noqa: F401
     draws,
     experts,
     gather_scatter,
+    grid_sampling,
+    linalg,
     losses,
     matmul,
     norms,

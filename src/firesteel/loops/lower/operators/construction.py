@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from firesteel.loops.ir import INTEGERS
-from firesteel.loops.ir.axes import Indices, axes_of, replaced
+from firesteel.loops.ir.axes import Indices, axes_of, dense, replaced, with_innermost
 from firesteel.loops.ir.index import Expr, Index, at_most, maximum, minimum
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators import views
 from firesteel.loops.lower.operators.promotion import ScalarArg, element, full, representable, require_float
 from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, require_nonempty, static
-from firesteel.loops.lower.stages import Computed, Lazy, StageWrite, reads_in
+from firesteel.loops.lower.stages import BufferStage, Computed, Lazy, StageWrite, reads_in
 from firesteel.loops.lower.term_math import fma
-from firesteel.loops.lower.terms import Term, constant, from_index, holds, mask_of, where
+from firesteel.loops.lower.terms import Term, constant, from_index, holds, mask_of, where, widened
 
 MAX_INLINED_PIECES = 3  # of a concatenation; a reader computes every piece, under a mask
 
@@ -74,6 +74,34 @@ def linspace(cx: Context, start: ScalarArg, end: ScalarArg, _: object, **options
         return where(holds(mask_of((at[0], None, count // 2))), rising, falling)
 
     return cx.map(cx.sizes, value)
+
+
+def stored(cx: Context, x: Lazy, strides: Indices) -> Lazy:
+    """Copy `x` into a layout that its readers need to be fast. Unlike a plain copy, this one is never inlined."""
+    stage = Computed(x.sizes, x.dtype, strides, pinned=True)
+    return cx.assemble(stage, None, lambda copy: [StageWrite.copying(x, copy)])
+
+
+def contiguous_along(cx: Context, x: Lazy, axis: int) -> Lazy:
+    view = layout.strided(x) if isinstance(x.stage, BufferStage) else None
+    is_ready = x.sizes[axis] == 1 or (view and view.strides[axis] == 1)
+    return x if is_ready else stored(cx, x, with_innermost(x.sizes, axis))
+
+
+def jointly(cx: Context, sizes: Indices, order: Sequence[int], compute: Callable[[Indices], Sequence[Term]]) -> Lazy:
+    """Compute several values at each point in one kernel, so that they share their work. They make a last axis.
+
+    `order` lists the axes, that one too, from the outermost in memory.
+    """
+    point = axes_of(sizes)
+    values = compute(point)
+    whole = (*sizes, len(values))
+
+    def write(result: Lazy) -> list[StageWrite]:
+        (place, value), *others = ((result.place([*point, n]), value) for n, value in enumerate(values))
+        return [StageWrite(sizes, place, value, also=tuple(others))]
+
+    return cx.assemble(Computed(whole, values[0].dtype, dense(whole, tuple(order)), pinned=True), None, write)
 
 
 def _margins(x: Lazy, padding: Sequence[Index]) -> list[tuple[Index, Index]]:
@@ -133,7 +161,23 @@ def pad_with_edges(cx: Context, x: Lazy, padding: Indices, *, reflects: bool) ->
 def pad_with_edges_backward(cx: Context, gradient: Lazy, x: Lazy, padding: Indices, *, reflects: bool) -> Lazy:
     source = _unpadding(x, padding, reflects)
     padded = range(x.rank - len(padding) // 2, x.rank)
-    return cx.scatter_add(gradient, x.sizes, padded, lambda point, g: [(source(point), g)])
+    if not all(at_most(0, side) for side in padding):
+        return cx.scatter_add(gradient, x.sizes, padded, lambda point, g: [(source(point), g)])
+    # Copy the interior, and add only the border to it: on each side of each axis, a slab that spans the later ones.
+    corner: Indices = (0,) * x.rank
+    sizes, slabs = gradient.sizes, []
+    for axis, (before, after) in enumerate(_margins(x, padding)):
+        for start, length in (0, before), (before + x.sizes[axis], after):
+            slabs.append((replaced(corner, axis, start), replaced(sizes, axis, length)))
+        corner, sizes = replaced(corner, axis, before), replaced(sizes, axis, x.sizes[axis])
+    shifted = lambda point, by: tuple(i + offset for i, offset in zip(point, by, strict=True))
+
+    def write(sums: Lazy, start: Indices, slab: Indices) -> StageWrite:
+        point = shifted(axes_of(slab), start)
+        return StageWrite(slab, sums.place(source(point)), gradient.at(point), tuple(padded), "add")
+
+    interior = cx.map(x.sizes, lambda at: gradient.at(shifted(at, corner)) + 0, widened(gradient.dtype))
+    return cx.update(interior, lambda sums: [write(sums, *slab) for slab in slabs if 0 not in slab[1]])
 
 
 @lowers(aten.tril.default, upper=False)

@@ -19,6 +19,7 @@ from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import ScalarArg, require_float
+from firesteel.loops.lower.operators.thin_products import thin_product
 from firesteel.loops.lower.operators.views import narrow
 from firesteel.loops.lower.rules import aten, lowers, require, static
 from firesteel.loops.lower.stages import BufferStage, Lazy
@@ -41,12 +42,11 @@ def matmul(cx: Context, left: Lazy, right: Lazy) -> Lazy:
     if left.rank == 3 and (batch := left.merged(0) or right.merged(0)):  # heads are then read where they lie
         unmerged = (each.reshape((*batch, *each.sizes[1:])) for each in (left, right))
         return matmul(cx, *unmerged).reshape((*left.sizes[:2], right.sizes[2]))
-    limits = cx.target.gemm
+    if (thin := thin_product(cx, left, right)) is not None:
+        return thin
     depth, columns = left.sizes[-1], right.sizes[-1]
-    if left.rank > 2 and at_most(columns, limits.tiny_columns) and at_most(columns * depth, limits.tiny_elements):
-        # Matrices that would fill no register tile make an ordinary reduction, which fuses with its neighbors.
-        sizes = (*left.sizes[:-1], columns)
-        return cx.fold("add", sizes, [depth], lambda at, k: left.at((*at[:-1], *k)) * right.at((*at[:-2], *k, at[-1])))
+    if left.rank == 2 and columns == 1 != left.sizes[0]:  # kernels have their vectors along a row of the result
+        return matmul(cx, right.permute([1, 0]), left.permute([1, 0])).permute([1, 0])
     if left.rank == 2 and (parts := split_k_parts(cx, left.sizes[0], columns, depth)) > 1:
         return _split_k(cx, left, right, parts)
     return _gemm(cx, left, right)

@@ -11,6 +11,7 @@ import torch
 from firesteel.loops.ir.axes import Indices, dense, with_innermost
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
+from firesteel.loops.lower.operators.construction import stored
 from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float, times
 from firesteel.loops.lower.operators.reductions import average, axes_for, count_of, reduce, squared_deviations
 from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, require_nonempty, static
@@ -182,6 +183,17 @@ def _in_groups(x: Lazy, groups: int, *parameters: Lazy | None) -> list[Any]:
     return [x.reshape((x.sizes[0], groups, members, *x.sizes[2:])), *[p and p.reshape(each) for p in parameters]]
 
 
+def _has_channels_last(cx: Context, x: Lazy) -> bool:
+    """A group is then too narrow for a vector, so its sums are put together from those of its channels."""
+    return x.rank > 3 and cx.layout_of(x)[2] == 1
+
+
+def _for_each_channel(cx: Context, x: Lazy, by_group: Lazy) -> Lazy:
+    """Repeat a group's value for its channels, so that a loop over all the channels is not cut into groups."""
+    sizes = (*x.sizes[:3], *by_group.sizes[3:])
+    return stored(cx, by_group.expand(sizes), dense(sizes))
+
+
 @lowers(aten.native_group_norm.default)
 def group_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *settings: Any) -> Results:
     *_, groups, eps = settings
@@ -190,9 +202,9 @@ def group_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *se
     layouts = dense(x.sizes), with_innermost(x.sizes, 1)
     require(any(layout.same_strides(x.sizes, given, each) for each in layouts), "its input is not contiguous")
     x, weight, bias = _in_groups(x, groups, weight, bias)
-    if x.rank == 3 or cx.layout_of(x)[2] != 1:
+    if not (is_by_channel := _has_channels_last(cx, x)):
         mean, scale, _ = _statistics(cx, x, range(2, x.rank), eps)
-    else:  # with the channels last, a group is too narrow for a vector, so its statistics are put together from theirs
+    else:
         pixels = count_of(x, range(3, x.rank))
         means, within = squared_deviations(cx, x, range(3, x.rank))
         mean, between = squared_deviations(cx, means, [2])
@@ -202,7 +214,8 @@ def group_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *se
 
         scale = cx.pointwise(inverse_deviation, reduce(cx, "add", within, [2]), between)
     scale = _unless_overflowing(cx, x, range(2, x.rank), mean, scale)
-    return _as_results(cx, _normalized(cx, x, mean, scale, weight, bias), mean, scale)
+    center, factor = (_for_each_channel(cx, x, each) if is_by_channel else each for each in (mean, scale))
+    return _as_results(cx, _normalized(cx, x, center, factor, weight, bias), mean, scale)
 
 
 @lowers(aten.native_group_norm_backward.default)
@@ -212,7 +225,19 @@ def group_norm_backward(
     *_, groups, _ = settings
     _floats(x, gradient, mean, scale, weight)
     x, weight = _in_groups(x, groups, weight)
-    return _backward(cx, gradient.reshape(x.sizes), x, mean, scale, weight, 2, [0, *range(3, x.rank)])
+    gradient, pixels = gradient.reshape(x.sizes), range(3, x.rank)
+    if not _has_channels_last(cx, x):
+        return _backward(cx, gradient, x, mean, scale, weight, 2, [0, *pixels])
+    mean, scale = (each.reshape((*x.sizes[:2], *[1] * (x.rank - 2))) for each in (mean, scale))
+    mean, scale = (_for_each_channel(cx, x, each) for each in (mean, scale))
+    unit = lambda: cx.pointwise(lambda v, m, s: (v - m) * s, x, mean, scale)
+    sums = reduce(cx, "add", gradient, pixels), reduce(cx, "add", times(cx, gradient, unit()), pixels)
+    share = lambda total: total / element(count_of(x, range(2, x.rank)), total.dtype)
+    by_group = (cx.pointwise(share, reduce(cx, "add", times(cx, each, weight), [2])) for each in sums)
+    drift, tilt = (_for_each_channel(cx, x, each) for each in by_group)
+    operands = times(cx, gradient, weight), unit(), drift, tilt, scale
+    result = cx.pointwise(lambda g, u, a, b, s: (g - a - u * b) * s, *operands, dtype=x.dtype)
+    return _as_results(cx, result, *(reduce(cx, "add", each, [0]) for each in reversed(sums)))
 
 
 def _by_channel(x: Lazy, *parameters: Lazy | None) -> list[Any]:

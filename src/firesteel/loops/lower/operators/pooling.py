@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel.loops import ir
-from firesteel.loops.ir.axes import Indices, dense
-from firesteel.loops.ir.index import Index, dot, maximum, minimum, product
+from firesteel.loops.ir.axes import Indices, dense, operations_in
+from firesteel.loops.ir.index import Index, Symbol, at_most, dot, maximum, minimum, product
 from firesteel.loops.lower.context import Context
+from firesteel.loops.lower.operators.filters import cheapest_passes
 from firesteel.loops.lower.operators.gather_scatter import checked, scatter_into
 from firesteel.loops.lower.operators.promotion import element, require_float
 from firesteel.loops.lower.operators.reductions import average
@@ -22,6 +23,7 @@ from firesteel.loops.lower.stages import Lazy
 from firesteel.loops.lower.terms import Mask, Term, apply, from_index, holds, mask_of, where, widened
 
 MAX_UNROLLED = 9  # taps
+MAX_REREADS = 2  # of each element, up to which windows hardly overlap
 
 Setting = Index | Sequence[Index]  # one for all axes, or one for each
 
@@ -35,6 +37,7 @@ class PoolWindow(NamedTuple):
 
 
 Windows = list[PoolWindow]  # for each of the last axes
+UNPOOLED = PoolWindow(lambda i: (i, i + 1), 1)
 
 
 def _sliding(rank: int, kernel: Setting, stride: Setting = (), padding: Setting = 0, dilation: Setting = 1) -> Windows:
@@ -57,8 +60,33 @@ def _adaptive(sizes: Indices, counts: Indices) -> Windows:
     return [window(size, count) for size, count in zip(sizes, static(*counts), strict=True)]
 
 
-def _pool(cx: Context, combine: ir.Combine, x: Lazy, windows: Windows, each: Callable[..., Term] | None = None) -> Lazy:
-    """Combine the part of each window that is inside: its elements, or `each(element, output's point, its point)`."""
+def _passes(cx: Context, x: Lazy, windows: Windows) -> list[tuple[Indices, Windows]]:
+    """Give the result's sizes and the windows of each pass. Large windows that overlap go one axis at a time."""
+    first = x.rank - len(windows)
+    is_sliding = all(not operations_in(each.bounds(Symbol("i"))[0]) for each in windows)
+    taps = math.prod(min(cx.hint(each.taps), cx.hint(size)) for each, size in zip(windows, x.sizes[first:]))
+    if (is_sliding and taps <= MAX_UNROLLED) or taps * cx.count(cx.sizes) <= MAX_REREADS * cx.count(x.sizes):
+        return [(cx.sizes, windows)]
+    sizes, passes = x.sizes, []
+    for axes in cheapest_passes(cx, x, {axis: (cx.sizes[axis], each.taps) for axis, each in enumerate(windows, first)}):
+        sizes = tuple(cx.sizes[axis] if axis in axes else size for axis, size in enumerate(sizes))
+        passes.append((sizes, [each if axis in axes else UNPOOLED for axis, each in enumerate(windows, first)]))
+    return passes
+
+
+def _summed(cx: Context, x: Lazy, windows: Windows) -> Lazy:
+    for sizes, some in _passes(cx, x, windows):
+        x = _pool(cx, "add", x, sizes, some)
+    return x
+
+
+def _pool(
+    cx: Context, combine: ir.Combine, x: Lazy, sizes: Indices, windows: Windows, each: Callable[..., Term] | None = None
+) -> Lazy:
+    """Combine the part of each window that is inside: its elements, or what `each` makes of them.
+
+    That is given an element, the output's point, the element's point and its mask.
+    """
     first = x.rank - len(windows)
     # A window that is longer than its axis goes through the axis instead.
     whole = [each.dilation == 1 and cx.hint(each.taps) > cx.hint(size) for each, size in zip(windows, x.sizes[first:])]
@@ -70,28 +98,32 @@ def _pool(cx: Context, combine: ir.Combine, x: Lazy, windows: Windows, each: Cal
             start, end = window.bounds(i)
             at += (j if is_whole else start + j * window.dilation,)
             inside += mask_of((at[-1] - start, 0, None) if is_whole else (at[-1], 0, size), (at[-1] - end, None, 0))
-        value = each(x.at(at, inside), point, at) if each else x.at(at, inside)
+        value = each(x.at(at, inside), point, at, inside) if each else x.at(at, inside)
         return where(holds(inside), value, ir.identity(combine, value.dtype))
 
     taps = [size if is_whole else each.taps for each, size, is_whole in zip(windows, x.sizes[first:], whole)]
     if not all(isinstance(count, int) for count in taps) or math.prod(static(*taps)) > MAX_UNROLLED:
-        return cx.fold(combine, cx.sizes, taps, tap)
+        return cx.fold(combine, sizes, taps, tap)
     steps = list(itertools.product(*map(range, static(*taps))))
-    return cx.map(cx.sizes, lambda at: functools.reduce(lambda a, b: apply(combine, a, b), [tap(at, s) for s in steps]))
+    return cx.map(sizes, lambda at: functools.reduce(lambda a, b: apply(combine, a, b), [tap(at, s) for s in steps]))
 
 
 def _largest(cx: Context, x: Lazy, windows: Windows) -> tuple[Lazy, Lazy]:
     """Find each maximum, and the position of the first one or else of the last NaN, whose positions are negated."""
     require(x.dtype != torch.bool, Reason.IS_BOOL)
-    best = _pool(cx, "max", x, windows)
     strides = dense(x.sizes[-len(windows) :])
-    none = ir.identity("min", torch.int64)
+    dtype = torch.int32 if at_most(product(x.sizes[-len(windows) :]), torch.iinfo(torch.int32).max) else torch.int64
 
-    def candidate(value: Term, point: Indices, at: Indices) -> Term:
-        found = from_index(dot(at[-len(windows) :], strides))
-        return where(value.is_nan(), ~found, where(value.eq(best.at(point)), found, none))
+    def candidate(best: Lazy, earlier: Lazy | None, value: Term, point: Indices, at: Indices, inside: Mask) -> Term:
+        found = earlier.at(at, inside) if earlier else from_index(dot(at[-len(windows) :], strides)).to(dtype)
+        is_best = value.eq(best.at(point))
+        return where(value.is_nan(), found if earlier else ~found, where(is_best, found, ir.identity("min", dtype)))
 
-    return best, cx.pointwise(lambda found: where(found < 0, ~found, found), _pool(cx, "min", x, windows, candidate))
+    places = None
+    for sizes, some in _passes(cx, x, windows):
+        best = _pool(cx, "max", x, sizes, some)
+        x, places = best, _pool(cx, "min", x, sizes, some, functools.partial(candidate, best, places))
+    return x, cx.pointwise(lambda found: where(found < 0, ~found, found), places)
 
 
 def _divided(
@@ -150,13 +182,13 @@ def _register(rank: int) -> None:
     def average_pool(cx: Context, x: Lazy, *settings: Any) -> Lazy:
         """The settings are `kernel, stride, padding, ceil_mode, count_include_pad, divisor`."""
         windows = _sliding(rank, *settings[:3])
-        return _divided(cx, _pool(cx, "add", x, windows), x.sizes, windows, *settings[4:])
+        return _divided(cx, _summed(cx, x, windows), x.sizes, windows, *settings[4:])
 
     @lowers(*aten_ops(f"avg_pool{rank}d_backward"))
     def average_pool_backward(cx: Context, gradient: Lazy, x: Lazy, *settings: Any) -> Lazy:
         windows = _sliding(rank, *settings[:3])
         shares = _divided(cx, gradient, x.sizes, windows, *settings[4:])
-        return _pool(cx, "add", shares, list(map(_covering, windows)))
+        return _summed(cx, shares, list(map(_covering, windows)))
 
     @lowers(*aten_ops(f"_adaptive_avg_pool{rank}d"))
     def adaptive_average_pool(cx: Context, x: Lazy, _: object) -> Lazy:
@@ -164,14 +196,14 @@ def _register(rank: int) -> None:
         if product(cx.sizes[-rank:]) == 1:
             return average(cx, x, range(x.rank - rank, x.rank))
         windows = _adaptive(x.sizes[-rank:], cx.sizes[-rank:])
-        return _divided(cx, _pool(cx, "add", x, windows), x.sizes, windows, with_padding=False)
+        return _divided(cx, _summed(cx, x, windows), x.sizes, windows, with_padding=False)
 
     @lowers(*aten_ops(f"_adaptive_avg_pool{rank}d_backward"))
     def adaptive_average_pool_backward(cx: Context, gradient: Lazy, x: Lazy) -> Lazy:
         """The windows that hold an element are its own window, when pooling the other way."""
         sizes, counts = x.sizes[-rank:], gradient.sizes[-rank:]
         shares = _divided(cx, gradient, x.sizes, _adaptive(sizes, counts), with_padding=False)
-        return _pool(cx, "add", shares, _adaptive(counts, sizes))
+        return _summed(cx, shares, _adaptive(counts, sizes))
 
     @lowers(*aten_ops(f"max_unpool{rank}d"))
     def max_unpool(cx: Context, x: Lazy, indices: Lazy, *_: object) -> Lazy:

@@ -57,7 +57,9 @@ def reduce(
     axis = long_enough[0] if long_enough else max(axes, key=lambda axis: cx.hint(x.sizes[axis]))
     if cx.count(over) >= MIN_INNER_LENGTH * cx.hint(x.sizes[axis]) > MIN_INNER_LENGTH:
         return reduce(cx, combine, reduce(cx, combine, x, [other for other in axes if other != axis], each), [axis])
-    length = (x.sizes[axis] + split.parts - 1) // split.parts
+    # Equal parts need no mask, so the loops of a part can be coalesced.
+    count = next((n for n in range(split.parts, split.parts // 2, -1) if x.sizes[axis] % n == 0), split.parts)
+    length = (x.sizes[axis] + count - 1) // count
 
     def part(point: Indices, step: Indices) -> Term:
         at = merged(point, step)
@@ -66,7 +68,7 @@ def reduce(
         value = each(x.at(at, inside))
         return where(holds(inside), value, ir.identity(combine, value.dtype))
 
-    parts = cx.fold(combine, replaced(sizes, axis, split.parts), replaced(over, axes.index(axis), length), part)
+    parts = cx.fold(combine, replaced(sizes, axis, count), replaced(over, axes.index(axis), length), part)
     return reduce(cx, combine, parts, [axis])
 
 
