@@ -9,7 +9,7 @@ from firesteel.loops.lowering import RULES
 FAMILIES = {
     "Arithmetic, comparison and math": "arithmetic",
     "Activations": "activations",
-    "Views, writes through them, copies and casts": "views",
+    "Views, writes through them, copies and casts": "views pairs",
     "Factories, concatenation and padding": "construction",
     "Reductions and scans": "reductions",
     "Softmax and norms": "norms",
@@ -41,7 +41,7 @@ Any other operator is called in ATen between kernels. It stays in the graph, giv
 | Results whose size depends on data | `nonzero`, `unique`, `masked_select` |
 | Medians, factorizations, transforms and special functions | `median`, `linalg.svd`, `fft`, `digamma` |
 | Operators whose kernels in ATen were as fast as ours, or faster | the gradient of `grid_sample` |
-| Complex, sparse, quantized and 8-bit float tensors | |
+| Sparse, quantized and 8-bit float tensors, and [some uses of complex ones](numerics.md#complex-numbers) | |
 | Most operators on an empty tensor, and rare settings of a listed one | `grid_sample(mode="bicubic")` |
 | Custom operators | |
 

@@ -111,7 +111,7 @@ def name_of(function: Any) -> str:
 def _inputs(module: fx.GraphModule) -> tuple[Any, ...]:
     """Return the inputs that the module was given along with it, or else random ones of the shapes that it takes."""
     if "inputs" in module.meta:
-        return tuple(module.meta["inputs"])
+        return tuple(each.clone_state() if type(each) is torch.Generator else each for each in module.meta["inputs"])
     generator = torch.Generator().manual_seed(0)
     return tuple(sample_like(_example(node), generator) for node in placeholders(module.graph))
 

@@ -139,7 +139,7 @@ def in_aten(a, b):
 
 def steps(a, b):
     for _ in range(40):
-        a = a * 0.5j + b.conj()
+        a = a * 0.5j + b.conj()[None] * a.conj().imag.tanh() / 4
     return a
 
 

@@ -21,7 +21,7 @@ from firesteel.graph.bodies import constants_of
 from firesteel.graph.builder import GraphBuilder, input_stores, isolated, plain_modes
 from firesteel.graph.geometry import same_sizes
 from firesteel.graph.nodes import format_graph, is_view
-from firesteel.graph.pairs.formulas import Complex, Real
+from firesteel.graph.pairs.formulas import Complex, Real, conjugate
 from firesteel.graph.pairs.rules import RULES, is_complex, selected_part
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
@@ -61,7 +61,7 @@ def compile_as_pairs(
         return compile_real(module)
     fakes = Fakes(values)
     with isolated(fakes), plain_modes():
-        conversion = Conversion(module, fakes, is_lowered, {})
+        conversion = Conversion(module, fakes, is_lowered, {}, is_body=False)
         converted = conversion.run()
     log("post_grad_graphs", lambda: format_graph(converted.graph, "with_pairs"))
 
@@ -86,9 +86,10 @@ class Conversion:
     """
 
     def __init__(
-        self, module: fx.GraphModule, fakes: Fakes, is_lowered: Callable[[Any], bool], bodies: dict[Body, Body]
+        self, module: fx.GraphModule, fakes: Fakes, is_lowered: Callable[[Any], bool], bodies: dict[Body, Body], *, is_body: bool
     ) -> None:
         self.module, self.is_lowered, self._bodies = module, is_lowered, bodies
+        self._is_body = is_body  # whose edges hold values. Those of a whole graph hold memory, beside a flag
         self.builder = GraphBuilder(fx.Graph(), fakes, {})
         self._nodes: dict[Node, Node] = {}  # those that keep their dtype
         self._parts: dict[Node, Complex] = {}
@@ -107,7 +108,7 @@ class Conversion:
             if node not in stores:
                 self._convert(node)
         self.builder.provenance = provenance_of(output)
-        results = map_arg(outputs_of(self.module.graph), self._at_an_edge)
+        results = map_arg(outputs_of(self.module.graph), self._operand if self._is_body else self._output)
         operands = [self._stored(each) for each in stores]  # ahead of all stores, which come last
         for store, args in zip(stores, operands):
             self._copy(store, args, {}, value_of(args[0]))
@@ -120,15 +121,18 @@ class Conversion:
             return self._bring_in(node)
         is_paired_item = node.target is operator.getitem and bodies_of(operand(node)) and is_complex(node)
         if bodies_of(node) or is_paired_item:
-            args = map_leaves(self._body, map_arg(node.args, self._at_an_edge), Body)
+            args = map_leaves(self._body, map_arg(node.args, self._operand), Body)
             new = self._copy(node, args, node.kwargs, map_leaves(self._as_pairs, value_of(node), Tensor))
-            (self._pairs if is_paired_item else self._nodes)[node] = new
+            if is_paired_item:
+                return self._hold_values(node, new)
+            self._nodes[node] = new
         elif node in self._updates:
             self._pairs[node] = self._updated(node)
         elif node.target is aten.sym_size.int and is_complex(operand(node)) and operand(node) not in self._nodes:
             self._nodes[node] = self._copy(node, (self.in_memory(operand(node)).re.node, node.args[1]), {})
         elif isinstance(result := selected_part(self, node) or self._by_rule(node), Complex):
             like = self.part_like(tensor_of(node))
+            result = conjugate(result) if tensor_of(node).is_conj() != _views_conjugates(node) else result
             self._parts[node] = result.map(lambda part: Real(self.builder, self._shaped(part, like)))
         elif result is not None:
             self._nodes[node] = self._shaped(result, tensor_of(node))
@@ -149,6 +153,8 @@ class Conversion:
         if node.op == "placeholder":
             new = self.builder.placeholder(node.name, value)
             new.meta.update(node.meta, val=value)
+            if is_paired and self._is_body:
+                return self._hold_values(node, new)
         else:
             constant = constants_of(self.module)[str(node.target)]
             with real_tensors():
@@ -204,8 +210,7 @@ class Conversion:
         """Return the value of a tensor or a number, promoted to a complex dtype."""
         builder = self.builder
         if is_complex(value):
-            re, im = self.in_memory(value)
-            parts = Complex(re, -im if tensor_of(value).is_conj() else im)
+            parts = conjugate(self.in_memory(value)) if tensor_of(value).is_conj() else self.in_memory(value)
         elif isinstance(value, Node) and isinstance(value_of(value), Tensor):
             re = Real(builder, self._nodes[value]).to(_PARTS[dtype])
             parts = Complex(re, re.constant(0))
@@ -239,12 +244,22 @@ class Conversion:
 
     # Edges: outputs, regions, and writes to inputs
 
-    def _at_an_edge(self, node: Node) -> Node:
+    def _output(self, node: Node) -> Node:
         return self.pairs(node) if is_complex(node) else self._nodes[node]
+
+    def _operand(self, node: Node) -> Node:
+        return self.values_of(node) if is_complex(node) else self._nodes[node]
+
+    def _hold_values(self, node: Node, pairs: Node) -> None:
+        """The inverse of `values_of`."""
+        if tensor_of(node).is_conj():
+            self._parts[node] = conjugate(self.of_pairs(pairs))
+        else:
+            self._pairs[node] = pairs
 
     def _body(self, body: Body) -> Body:
         if body not in self._bodies:
-            converted = Conversion(body.module, self.builder.fakes, self.is_lowered, self._bodies).run()
+            converted = Conversion(body.module, self.builder.fakes, self.is_lowered, self._bodies, is_body=True).run()
             self._bodies[body] = Body(converted, body.name)
         return self._bodies[body]
 
@@ -252,9 +267,9 @@ class Conversion:
         given, new = args_of(store)[:2]
         if store in self.left_whole or not is_complex(given):
             return self.plain((given, new))
-        return self._pairs[given], self._pairs[new] if store in self._updates else self._values_of(new)
+        return self._pairs[given], self._pairs[new] if store in self._updates else self.values_of(new)
 
-    def _values_of(self, node: Node) -> Node:
+    def values_of(self, node: Node) -> Node:
         """Return pairs that hold a node's own values, even if it is lazily conjugated."""
         value = tensor_of(node)
         return self.interleaved(self.complex(node, value.dtype), value) if value.is_conj() else self.pairs(node)
@@ -268,7 +283,12 @@ class Conversion:
         for view, (axis, *rest) in self.plain(views):
             steps.append((view, (axis % (tensor_of(region).ndim - 1), *rest)))
             region = builder.call(view, region, *steps[-1][1])
-        return self._copy(node, (whole, region, steps, op, self._values_of(source)), {}, value_of(whole))
+        return self._copy(node, (whole, region, steps, op, self.values_of(source)), {}, value_of(whole))
+
+
+def _views_conjugates(node: Node) -> bool:
+    """Tell whether a rule's parts are the conjugates of the node's values. Its fake need not agree."""
+    return is_view(node) and tensor_of(operand(node)).is_conj() != (node.target is aten._conj.default)
 
 
 def _chain(given: Node, new: Node) -> list[Node]:

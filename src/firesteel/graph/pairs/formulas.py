@@ -71,6 +71,10 @@ class Complex(NamedTuple):
         return Complex(self.re.constant(number.real), self.re.constant(number.imag))
 
 
+def conjugate(z: Complex) -> Complex:
+    return Complex(z.re, -z.im)
+
+
 def add(a: Complex, b: Complex) -> Complex:
     return Complex(a.re + b.re, a.im + b.im)
 

@@ -35,7 +35,7 @@ class Converter(Protocol):
     def complex(self, value: Any, dtype: torch.dtype) -> Complex: ...
     def in_memory(self, node: Node) -> Complex: ...
     def of_pairs(self, pairs: Node) -> Complex: ...
-    def pairs(self, node: Node) -> Node: ...
+    def values_of(self, node: Node) -> Node: ...
     def interleaved(self, parts: Complex, like: Tensor) -> Node: ...
     def part_like(self, value: Tensor) -> Tensor: ...
     def pairs_like(self, value: Tensor) -> Tensor: ...
@@ -129,7 +129,7 @@ def view_as_complex(cx: Converter, node: Node) -> Result:
 
 @converts(aten.view_as_real.default)
 def view_as_real(cx: Converter, node: Node) -> Result:
-    return Real(cx.builder, cx.pairs(operand(node)))
+    return Real(cx.builder, cx.values_of(operand(node)))
 
 
 def selected_part(cx: Converter, node: Node) -> Real | None:
@@ -138,7 +138,7 @@ def selected_part(cx: Converter, node: Node) -> Real | None:
         return None
     _, axis, index = args_of(node)
     is_a_part = axis in (-1, tensor_of(node).ndim) and isinstance(index, int)
-    return cx.in_memory(operand(pairs))[index] if is_a_part else None
+    return cx.complex(whole := operand(pairs), tensor_of(whole).dtype)[index] if is_a_part else None
 
 
 # Pointwise arithmetic
@@ -168,7 +168,7 @@ _FORMULAS: Mapping[str, Callable[..., Complex | Real]] = {
     "div": divide,
     "addcmul": lambda a, b, c, value: add(a, multiply(multiply(value, b), c)),
     "addcdiv": lambda a, b, c, value: add(a, divide(multiply(value, b), c)),
-    "_conj_physical": lambda z: Complex(z.re, -z.im),
+    "_conj_physical": formulas.conjugate,
     "reciprocal": formulas.reciprocal,
     "abs": formulas.magnitude,
     "angle": formulas.angle,
@@ -265,7 +265,7 @@ def draw(cx: Converter, node: Node, *, op: Any, second: float) -> Result:
 @converts(aten.dot.default, aten.vdot.default, aten.mv.default)
 def dot(cx: Converter, node: Node) -> Result:
     a, b = (cx.complex(each, tensor_of(node).dtype) for each in node.args)
-    a = Complex(a.re, -a.im) if node.target is aten.vdot.default else a
+    a = formulas.conjugate(a) if node.target is aten.vdot.default else a
     return multiply(a, b).map(lambda part: part.call(aten.sum.dim_IntList, part, [-1]))
 
 
