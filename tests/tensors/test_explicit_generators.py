@@ -18,7 +18,7 @@ def seeded(seed):
 def noisy(x, one, other):
     x = x + torch.randn(x.shape, generator=one) * torch.rand(x.shape) + torch.randint(9, x.shape, generator=other)
     mask = torch.empty_like(x).bernoulli_(0.5, generator=one)
-    return x * mask + torch.rand(x.shape, generator=GLOBAL), torch.randperm(7, generator=other)
+    return x * mask + torch.rand(x.shape, generator=GLOBAL), torch.randperm(7, generator=other, device=other.device)
 
 
 def assert_compiled(counts, graphs=1):

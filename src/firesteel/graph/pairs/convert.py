@@ -86,7 +86,13 @@ class Conversion:
     """
 
     def __init__(
-        self, module: fx.GraphModule, fakes: Fakes, is_lowered: Callable[[Any], bool], bodies: dict[Body, Body], *, is_body: bool
+        self,
+        module: fx.GraphModule,
+        fakes: Fakes,
+        is_lowered: Callable[[Any], bool],
+        bodies: dict[Body, Body],
+        *,
+        is_body: bool,
     ) -> None:
         self.module, self.is_lowered, self._bodies = module, is_lowered, bodies
         self._is_body = is_body  # whose edges hold values. Those of a whole graph hold memory, beside a flag

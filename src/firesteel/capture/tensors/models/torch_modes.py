@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, SideExit, WillRaise
-from firesteel.capture.interpreter.tracer import Model, Outcome, exits_with, models, models_each, rule
-from firesteel.capture.interpreter.values import NONE, Const, Symbolic, Value, Virtual, is_plain
+from firesteel.capture.interpreter.tracer import Model, Outcome, exits_with, gets, models, models_each, rule
+from firesteel.capture.interpreter.values import NONE, Const, Known, Symbolic, Value, Virtual, is_plain
 from firesteel.capture.tensors.models.torch_autograd import checkpoint
 from firesteel.capture.tensors.recording.op_arguments import has_torch_dispatch
 from firesteel.capture.tensors.recording.op_recorder import assume
@@ -89,6 +89,13 @@ models(
     torch.set_default_dtype,
     torch.set_default_device,
 )(run_in_cpython)
+
+
+@gets(torch.Generator)
+def generator_attribute(tracer: TorchTracer, generator: Value, name: str) -> Value:
+    if name != "device" or not isinstance(generator, (Const, Known)):
+        raise GraphBreak(f"`Generator.{name}` is computed by code that is not Python")
+    return tracer.env.found(generator.obj.device, tracer.env.source_of(generator).attribute(name))
 
 
 @models(tracing.transforms_active)
