@@ -56,14 +56,16 @@ FORMATS = {
 
 def exp(x: SSAValue) -> SSAValue:
     form = FORMATS[x.dtype]
-    return _scaled_exp(*_reduce_by_ln2(_clamp(x, (form.bias + form.fraction_bits + 3) * LN2)))
+    limit = (form.bias + form.fraction_bits + 3) * LN2
+    return _scaled_exp(*_reduce_by_ln2(_clamp(x, limit)), is_zero=x < -limit)
 
 
 def exp2(x: SSAValue) -> SSAValue:
     form = FORMATS[x.dtype]
-    x = _clamp(x, form.bias + form.fraction_bits + 3)
-    shifted = x + form.rounder
-    return _scaled_exp(shifted, (x - (shifted - form.rounder)) * LN2)
+    limit = form.bias + form.fraction_bits + 3
+    inside = _clamp(x, limit)
+    shifted = inside + form.rounder
+    return _scaled_exp(shifted, (inside - (shifted - form.rounder)) * LN2, is_zero=x < -limit)
 
 
 def expm1(x: SSAValue) -> SSAValue:
@@ -377,8 +379,9 @@ def _reduce_by_ln2(x: SSAValue) -> tuple[SSAValue, SSAValue]:
     return shifted, b.fma(n, -form.ln2[1], b.fma(n, -form.ln2[0], x))
 
 
-def _scaled_exp(shifted: SSAValue, r: SSAValue) -> SSAValue:
-    return _scaled(horner(r, (1.0, 1.0, *polynomials.EXPM1[r.dtype])), shifted)
+def _scaled_exp(shifted: SSAValue, r: SSAValue, is_zero: SSAValue) -> SSAValue:
+    """An underflow takes Intel's cores a microcode assist, which a softmax would pay for each masked score."""
+    return _scaled(r.builder.select(is_zero, 0.0, horner(r, (1.0, 1.0, *polynomials.EXPM1[r.dtype]))), shifted)
 
 
 def _scaled(x: SSAValue, shifted: SSAValue) -> SSAValue:
