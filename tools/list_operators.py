@@ -13,7 +13,7 @@ FAMILIES = {
     "Factories, concatenation and padding": "construction",
     "Reductions and scans": "reductions",
     "Softmax and norms": "norms",
-    "Gathers and scatters": "gather_scatter",
+    "Gathers and scatters": "gather_scatter bags",
     "Sorting and histograms": "sorting",
     "Pooling": "pooling",
     "Resampling": "resampling grid_sampling",
@@ -30,8 +30,8 @@ INTRODUCTION = """\
 
 These {count} ATen operators become native kernels, for `bool`, `uint8`, `int8` to `int64`, `float16`, `bfloat16`,
 `float32` and `float64`. So do their in-place and `out=` forms, and the functions that PyTorch defines in terms of them,
-such as `linear`, `einsum`, `rms_norm` and `cross_entropy`. On the CPU, so do `embedding_bag`, and `multinomial` for one
-sample or without replacement.
+such as `linear`, `einsum`, `rms_norm` and `cross_entropy`. On the CPU, so does `multinomial` for one sample or
+without replacement.
 
 Any other operator is called in ATen between kernels. It stays in the graph, gives eager's result, and is not fused:
 

@@ -20,6 +20,7 @@ from firesteel.loops import ir
 from firesteel.loops.ir import HALVES
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.analysis import buffers_in, reads, writes
+from firesteel.loops.ir.bags import Bags
 from firesteel.loops.ir.contraction import (
     Attention,
     AttentionGradients,
@@ -225,6 +226,17 @@ def _quantized_matmul(codes, left, right, scales, zeros, left_scales, left_sums,
     return sums.sum(1).float()
 
 
+def _bags(kind, table, indices, bounds, scales):
+    rows = table[indices.clamp(0, len(table) - 1)] * (1 if scales is None else scales[:, None])
+    sums, winners = rows.new_zeros(len(bounds) - 1, rows.shape[1]), torch.full((len(bounds) - 1, rows.shape[1]), -1)
+    for bag, (start, end) in enumerate(bounds.clamp(0, len(indices)).unfold(0, 2, 1).tolist()):
+        for at in (at for at in range(start, end) if indices[at] != kind.padding):
+            wins = (rows[at] > sums[bag]) | (winners[bag] < 0)
+            winners[bag] = indices[at].where(wins, winners[bag])
+            sums[bag] = rows[at].where(wins, sums[bag]) if kind.finds_maxima else sums[bag] + rows[at]
+    return winners if kind.finds_maxima else sums
+
+
 def _sorted_places(kind, keys, count):
     if kind.ties in (Ties.TOPK, Ties.UNSORTED_TOPK):
         return keys.topk(count, largest=False, sorted=kind.ties is Ties.TOPK).indices
@@ -243,6 +255,8 @@ def _contract(
             return [(left[:, None] @ stack[experts.clamp(0, len(stack) - 1)])[:, 0]]
         case ExpertGradient(), (left, right, ends):
             return [torch.stack([left[:, start:end] @ right[start:end] for start, end in zip([0, *ends], ends)])]
+        case Bags(), _:
+            return [_bags(kind, *wide)]
         case Sort(), (keys,):
             return [_sorted_places(kind, keys, extras[0][1])]
         case QuantizedMatmul(codes), _:

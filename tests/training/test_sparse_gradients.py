@@ -33,10 +33,15 @@ def test_bags_and_their_gradients(padding):
     compiled(bags, *calls)
 
 
-def test_bags_of_values_that_are_not_finite():
+@pytest.mark.parametrize("evaluated", [False, True])
+def test_bags_of_values_that_are_not_finite(evaluated):
     weight = torch.tensor([math.nan, math.inf, -math.inf, 1.0])[torch.randint(4, (6, 64))]
     indices = torch.tensor([4, 4, 4, 0, 4, 1, 4, 2, 2, 3, 1, 0], dtype=torch.int32)
-    compiled(bags, (weight, torch.randn(12), indices, torch.tensor([0, 3, 6, 6, 12], dtype=torch.int32), 4))
+    compiled(
+        bags,
+        (weight, torch.randn(12), indices, torch.tensor([0, 3, 6, 6, 12], dtype=torch.int32), 4),
+        evaluated=evaluated,
+    )
 
 
 def test_bad_bags_raise_as_in_eager():
@@ -64,6 +69,19 @@ def test_a_sparse_gradient_has_eagers_entries():
     for ours, theirs in zip(got, torch.autograd.grad(model(ids), list(model.parameters()))):
         assert ours.is_sparse and ours.is_coalesced() == theirs.is_coalesced()
         torch.testing.assert_close((ours._indices(), ours._values()), (theirs._indices(), theirs._values()))
+    assert len(made) == 2 and not any(map(calls_in, made))
+
+
+def test_a_sparse_bag_with_scales_and_padding():
+    def slopes(bag):
+        return torch.autograd.grad(bag(ids, weight, offsets, **options).sin().sum(), [weight, scales])
+
+    weight, scales = torch.randn(5, 150, requires_grad=True), torch.randn(6, requires_grad=True)
+    ids, offsets = torch.tensor([0, 2, 2, 4, 0, 1]), torch.tensor([0, 0, 4])
+    options = {"mode": "sum", "sparse": True, "per_sample_weights": scales, "padding_idx": 2}
+    with programs() as made:
+        got = slopes(firesteel.compile(lambda *args, **kwargs: F.embedding_bag(*args, **kwargs), fullgraph=True))
+    torch.testing.assert_close(got, slopes(F.embedding_bag), rtol=1e-4, atol=1e-4)
     assert len(made) == 2 and not any(map(calls_in, made))
 
 

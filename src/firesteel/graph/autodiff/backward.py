@@ -12,13 +12,14 @@ import heapq
 import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx import Node
 
+from firesteel.graph.autodiff.sparse_lookups import SparseLookup, differentiate_lookup, is_sparse_lookup
 from firesteel.graph.builder import plain_modes
 from firesteel.graph.functionalize.aliasing import TracedStorage
 from firesteel.graph.functionalize.autograd_calls import AutogradCall, Edge, GradFn, next_edges
@@ -35,16 +36,6 @@ from firesteel.torch_api.autograd import expected_gradients, sequence_number, vi
 # A cluster holds all that it saved, and all its gradients, until it ends. So even one process does well to have more.
 BYTES_ON_ONE_PROCESS = 128 << 20
 _MAX_BUCKETS = 3  # that a cluster may grow to, in search of a good place to end
-
-
-class SparseLookup(NamedTuple):
-    """An embedding with `sparse=True`. The graph gives the parts of the gradient, and the runtime joins them."""
-
-    table: Edge
-    indices: Tensor
-    rows: Tensor
-    count: int
-    padding: int
 
 
 @dataclass(eq=False)
@@ -251,11 +242,11 @@ class _GraphWalk:
         if cluster.is_freed:
             return self._send_blanks(cluster, function)
         self.traced.aliases.touched = set()
-        found: list[Tensor | None] = [None]
-        if (lookup := self._sparse_lookup(function, gradients)) is None:
-            found = _call_backward(function, gradients)
-        else:
+        if self._is_sparse_lookup(function):
+            lookup, found = differentiate_lookup(function, gradients[0])
             cluster.lookups.append(lookup)
+        else:
+            found = _call_backward(function, gradients)
         read = self.traced.aliases.touched & self.forward_storages
         call = self.traced.tracer.call_behind(function, read)
         cluster.calls.append(call)
@@ -264,16 +255,12 @@ class _GraphWalk:
             if pair[0] is not None:
                 self._send(cluster, Edge(*pair), gradient)
 
-    def _sparse_lookup(self, function: GradFn, gradients: dict[int, Tensor]) -> SparseLookup | None:
+    def _is_sparse_lookup(self, function: GradFn) -> bool:
         """Only a gradient that goes straight to an input may be sparse. Any other is refused when it is recorded."""
-        if function.name() != "EmbeddingBackward0" or not function._saved_sparse or function._saved_scale_grad_by_freq:
-            return None
-        (table,) = next_edges(function)
-        count = expected_gradients(table.function)[table.slot][0][0]
-        if not self._is_input(table) or table in self.result.leaves or type(count) is not int:
-            return None
-        indices, padding = function._saved_indices.clone(), ctypes.c_int64(function._saved_padding_idx).value
-        return SparseLookup(table, indices, gradients[0].contiguous(), count, padding)
+        if not is_sparse_lookup(function):
+            return False
+        table = Edge(*function.next_functions[0])
+        return self._is_input(table) and table not in self.result.leaves
 
     def _has_room(self, cluster: BackwardCluster, function: GradFn) -> bool:
         if cluster.custom is not None:

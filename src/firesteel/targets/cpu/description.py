@@ -13,6 +13,7 @@ import torch
 from firesteel.llvm import machine as machines
 from firesteel.llvm.machine import KIB, Machine
 from firesteel.loops import ir
+from firesteel.loops.ir.bags import Bags
 from firesteel.loops.ir.contraction import (
     Attention,
     AttentionGradients,
@@ -38,7 +39,7 @@ from firesteel.targets.cpu.gemm.microkernel import STRIP, Microkernel
 
 CONTRACTIONS = frozenset(
     {Matmul, QuantizedMatmul, SiblingMatmuls, Convolution, FilterGradient, Attention, AttentionGradients, Sort}
-    | {ExpertMatmul, ExpertGradient}
+    | {ExpertMatmul, ExpertGradient, Bags}
 )
 THRESHOLDS = GemmThresholds(
     split_k=SplitK(side=128, depth=1024, min_parts=4, max_parts=32),

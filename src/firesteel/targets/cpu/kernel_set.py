@@ -15,10 +15,12 @@ from firesteel.llvm.ssa import SSAValue
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
+from firesteel.loops.ir.bags import Bags
 from firesteel.loops.ir.printer import format_kernel
 from firesteel.loops.ir.sorting import Sort
 from firesteel.options import Options
 from firesteel.runtime.cpu.timing import Formula, KernelInfo
+from firesteel.targets.cpu.bags import emit_bags
 from firesteel.targets.cpu.executor.launch_table import WORK_OF_A_STRIP
 from firesteel.targets.cpu.gemm.algorithms import emit_contraction
 from firesteel.targets.cpu.gemm.primitives import static
@@ -28,6 +30,7 @@ from firesteel.targets.cpu.vectorize import cost_model
 from firesteel.targets.cpu.vectorize.parallel_loops import emit_launch
 from firesteel.targets.host import in_program_names
 
+EMITTERS: dict[type, Callable[[KernelBuilder, ir.Contract], None]] = {Sort: emit_sort, Bags: emit_bags}
 OPERATION_NAMES = {ix.Quotient: "//", ix.Remainder: "%", ix.Minimum: "min", ix.Maximum: "max"}
 
 
@@ -60,10 +63,8 @@ class KernelSet:
         k = KernelBuilder(self.module, self._options)
         if isinstance(step, ir.Launch):
             emit_launch(k, step)
-        elif isinstance(step.contraction, Sort):
-            emit_sort(k, step)
         else:
-            emit_contraction(k, step)
+            EMITTERS.get(type(step.contraction), emit_contraction)(k, step)
         name = k.finish("loops" if isinstance(step, ir.Launch) else "gemm", visible=True)
         self.names.add(name)
         kind, code, flops, moved = _describe(step, k)

@@ -202,7 +202,9 @@ _FAMILIES: dict[str, Strategy] = {
     "constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d": _within(_padded),
     "repeat": _within(lambda x, counts: x.numel() * math.prod(counts)),
     "convolution": _within(_convolution),
-    "embedding": _within(lambda table, indices, *_: indices.numel() * table.shape[1]),
+    "embedding _embedding_bag _embedding_bag_forward_only": _within(
+        lambda table, indices, *_: indices.numel() * table.shape[1]
+    ),
     "_scaled_dot_product_flash_attention_for_cpu": _within(_attention),
     "_scaled_dot_product_flash_attention_for_cpu_backward": _within(lambda _, *args, **__: 2 * _attention(*args)),
 }

@@ -4,6 +4,7 @@ from firesteel.loops.lower.operators import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    bags,
     construction,
     convolution,
     draws,
