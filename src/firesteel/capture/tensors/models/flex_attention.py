@@ -36,7 +36,7 @@ def _is_valid(
     if not all(isinstance(each, Tensor) and not each.is_nested and each.ndim == 4 for each in (query, key, value)):
         return False
     (batch, heads, queries, width), (key_batch, key_heads, keys, key_width) = query.shape, key.shape
-    if not query.device == key.device == value.device or query.device.type == "meta":
+    if not query.device == key.device == value.device or query.device.type == "meta" or 0 in query.shape:
         return False
     if width != key_width or key.shape[:3] != value.shape[:3] or (return_lse and return_aux is not None):
         return False
@@ -78,7 +78,7 @@ def flex_attention(
             return flex_attention(query, key, value, *settings, return_aux=return_aux)
 
     dtype = torch.float64 if query.dtype is torch.float64 else torch.float32
-    key, value = (_for_each_head(each.to(dtype), query) for each in (key, value))
+    key, value = (_for_each_head(each.to(dtype), query) for each in (key, value.to(query.dtype)))
     scores = query.to(dtype) @ key.mT * (1 / math.sqrt(query.shape[3]) if scale is None else scale)
     indices = _indices(scores.shape, query.device)
     if score_mod is not None:

@@ -21,7 +21,7 @@ from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue, may_
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import MASKING_GAP, Attention
 from firesteel.targets.cpu.gemm import online_softmax as softmax
-from firesteel.targets.cpu.gemm.emitter import chunks, strips
+from firesteel.targets.cpu.gemm.emitter import LONG_EPILOGUE, chunks, strips
 from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, STRIP_CAPACITY, BlockGemm, Microkernel
 from firesteel.targets.cpu.gemm.online_softmax import RangeCheck, Scores, SoftmaxState, scale_and_fill
 from firesteel.targets.cpu.gemm.packing import Panels, pack
@@ -100,12 +100,17 @@ class AttentionEmitter:
         k = self.k
         with k.loop(0, queries.rows) as row:
 
-            def apply_to_vector(column: IntValue, mask: SSAValue | None) -> None:
+            def apply_to_vector(column: IntValue, mask: SSAValue | None, lanes: int = self.lanes) -> None:
                 point = [queries.item, queries.head, queries.top + row, first + column]
-                arguments = [k.load(block.row(row) + column, self.lanes) for block in blocks]
+                arguments = [k.load(block.row(row) + column, lanes) for block in blocks]
                 k.store(out.row(row) + column, callback(point, arguments, mask))
 
-            k.each_vector(count, count if self.node.causal else self.keys, self.lanes, apply_to_vector)
+            done: IntValue = 0
+            if callback.cost >= LONG_EPILOGUE:
+                done = count & -(2 * self.lanes)
+                with k.loop(0, done, 2 * self.lanes) as column:
+                    apply_to_vector(column, None, 2 * self.lanes)
+            k.each_vector(count, count if self.node.causal else self.keys, self.lanes, apply_to_vector, done)
 
     def scores(self, dots: Matrix, queries: Queries, first: IntValue, columns: IntValue) -> Scores:
         """Describe the scores of some queries with `columns` keys from `first` on."""

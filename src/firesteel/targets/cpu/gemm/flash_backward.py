@@ -60,7 +60,8 @@ class BackwardEmitter(AttentionEmitter):
         widths = self.width, self.value_width
         self.count_work(3 * self.width + 2 * self.value_width)
 
-        most = max(NARROW_KEY_VECTORS * self.lanes, MIN_NARROW_KEY_BLOCK) if self.skips else KEY_BLOCK
+        self.narrow_block = max(NARROW_KEY_VECTORS * self.lanes, MIN_NARROW_KEY_BLOCK)
+        most = self.narrow_block if self.node.causal else KEY_BLOCK
         keys = self.key_block = round_up(capped(self.keys, most), self.lanes)
         queries = self.query_block = capped(self.queries, QUERY_BLOCK)
         self.weights, self.grads = (self.scratch(queries, keys + self.lanes) for _ in range(2))
@@ -84,14 +85,24 @@ class BackwardEmitter(AttentionEmitter):
                     zeros = self.query_sums._replace(row_stride=0)
                     _write_sums(k, zeros, self._query_part(job, head), self.queries, self.width, False)
             is_slow = self.skips and self._is_out_of_range(job)
-            with k.loop(job.part * self.key_block, k.max(self.keys, 1), self.parts * self.key_block) as first:
-                count = k.min(self.keys - first, self.key_block)
+            step = self._key_step(job)
+            with k.loop(job.part * step, k.max(self.keys, 1), self.parts * step) as first:
+                count = k.min(self.keys - first, step)
                 self._begin_keys(job, first, count)
                 following = _Job(*unravel(k.min(position + 1, stop - 1), [batch, groups, self.parts]))
                 self._meet_queries(job, following, first, count, is_slow)
                 block_of = lambda view: head_of(view, job.item, job.group).at(first)
                 _write_sums(k, self.key_sums, block_of(self.grad_key), count, self.width, False)
                 _write_sums(k, self.value_sums, block_of(self.grad_value), count, self.value_width, False)
+
+    def _key_step(self, job: _Job) -> IntValue:
+        """Wide blocks are faster unless they skip less. A mask is taken for dense if it shows its far corners."""
+        if self.seen is None or self.key_block <= self.narrow_block:
+            return self.key_block
+        k, flags = self.k, head_of(self.seen, job.item, job.group * self.group_size)
+        corners = flags.at(0, self.keys - 1), flags.at((self.queries - 1) // STRIP, 0)
+        is_dense = functools.reduce(operator.and_, (k.load(each.start) for each in corners))
+        return k.select(is_dense, self.key_block, self.narrow_block)
 
     def _query_part(self, job: _Job, head: IntValue) -> Matrix:
         return head_of(self.grad_query, job.item, head * self.parts + job.part)

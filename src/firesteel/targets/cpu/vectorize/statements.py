@@ -181,6 +181,7 @@ class Callback:
 
     def __init__(self, start: Point) -> None:
         self.start = start
+        self.cost = cost(start.kernel.body)
 
     def __call__(self, indices: Sequence[IntValue], arguments: Sequence[SSAValue], mask: SSAValue | None) -> SSAValue:
         last = self.start.kernel.body[-1]
