@@ -218,7 +218,7 @@ def _obstacle(writer: EpilogueWriter, reached: Iterable[object], resumed: Sequen
         return "it runs under a torch.func transform"
     for callee in (callee for callee, _ in writer.tracer.models.values() if type(callee) is types.FunctionType):
         module, name = str(callee.__module__), callee.__code__.co_qualname
-        is_higher_order = module.startswith("torch._higher_order_ops") or module.endswith(".flex_attention")
+        is_higher_order = module.startswith(("torch._higher_order_ops", "torch.nn.attention.flex_attention"))
         if is_higher_order or (module, name) == ("torch", "compile") or name.startswith("_TorchDynamoContext."):
             return f"`{callee.__name__}` would start torch's own compiler"
     for cls in {value.cls for value in writer.built if type(value) is Virtual}:

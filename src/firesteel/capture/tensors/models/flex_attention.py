@@ -82,7 +82,8 @@ def flex_attention(
     scores = query.to(dtype) @ key.mT * (1 / math.sqrt(query.shape[3]) if scale is None else scale)
     indices = _indices(scores.shape, query.device)
     if score_mod is not None:
-        scores = _for_each_score(score_mod, 1)(scores, *indices)
+        on_a_copy = lambda score, *at: score_mod(score.clone(), *at)  # it may write to its argument
+        scores = _for_each_score(on_a_copy, 1)(scores, *indices)
         scores = scores if scores.dtype is dtype or scores.is_floating_point() else scores.to(dtype)
     if block_mask is not None:
         scores = torch.where(_for_each_score(block_mask.mask_mod, 0)(*indices), scores, -math.inf)
