@@ -26,7 +26,7 @@ def documents(length):
     return numbers[:, None] == numbers
 
 
-def check_training(function, *calls, skips=True, tolerance=1e-4):
+def check_training(function, *calls, skips=True, tolerance=1e-4, variants=1):
     """Compare results, gradients and the generator's state with eager's. No product may be left unfused."""
     compiled = firesteel.compile(function, fullgraph=True)
 
@@ -42,7 +42,7 @@ def check_training(function, *calls, skips=True, tolerance=1e-4):
             results = run(compiled, args), run(function, args)
             torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance, equal_nan=True)
     steps = [line for each in schedules for line in each.splitlines() if "attention(" in line or "matmul(" in line]
-    assert len(steps) == 2 and "matmul" not in "".join(steps), steps
+    assert len(steps) == 2 * variants and "matmul" not in "".join(steps), steps
     query, key = calls[0][:2]
     summary = f"{-(-query.shape[2] // 24)}, {key.shape[2]}]"
     assert sum(summary in step for step in steps) == 2 * skips, steps
@@ -103,6 +103,14 @@ DROPOUTS = {
 def test_dropout_has_eager_s_bits(name):
     calls = [spoiled(2, number, window(260, 260)) for number in (0.0, 1.0, math.nan)]
     check_training(DROPOUTS[name], *calls, skips=name == "masked")
+
+
+@pytest.mark.slow
+def test_dropout_is_fused_for_symbolic_lengths():
+    attend = lambda q, k, v: F.scaled_dot_product_attention(q, k, v, dropout_p=0.2)
+    check_training(
+        attend, *[heads(length, length + 1, shared=3) for length in (30, 7, 4, 300)], skips=False, variants=2
+    )
 
 
 def test_dropout_with_grouped_heads_of_bfloat16():

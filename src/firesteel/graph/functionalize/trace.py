@@ -379,6 +379,16 @@ def _max_pool1d(function: Callable[..., Tensor], sizes: Sequence[Any], *args: An
     return result.contiguous() if result.is_cpu and not result.requires_grad else result
 
 
+def _dropout(
+    sizes: Sequence[Any], input: Tensor, p: object = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor | None:
+    """Take ATen's steps, which fuse. For symbolic sizes torch traces `native_dropout`, which only a GPU runs."""
+    if inplace or not training or type(p) is not float or not 0 < p < 1:
+        return None
+    with eager_kernels():
+        return torch.dropout(input, p, True)
+
+
 def _check_quantiles(sizes: Sequence[Any], input: Tensor, q: object, *args: Any, **kwargs: Any) -> None:
     """Add the range check that ATen skips for fakes."""
     if isinstance(q, Tensor) and input.is_cpu:
@@ -392,6 +402,7 @@ _SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     functional.upsample_nearest: _interpolate,
     functional.upsample_bilinear: functools.partial(_interpolate, mode="bilinear", align_corners=True),
     **{each: functools.partial(_max_pool1d, each) for each in (functional.max_pool1d, torch.max_pool1d)},
+    functional.dropout: _dropout,
     **dict.fromkeys([torch.quantile, torch.nanquantile, "quantile", "nanquantile"], _check_quantiles),
     **DECOMPOSITIONS,
 }

@@ -6,7 +6,7 @@ They are exact, but for the order of sums in a GEMM.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch.fx import Node
 from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import Size, is_contiguous, same_sizes, same_strides, same_type
 from firesteel.graph.nodes import can_fail, is_pointwise, is_view, named_arguments, op_name, storage_owner
-from firesteel.graph.optimize.rewrite import NewCall, RuleSet, supersede
+from firesteel.graph.optimize.rewrite import NewCall, RuleSet, build, replace, supersede
 from firesteel.options import DTYPES
 from firesteel.runtime.ops.functional import draw_mask, mask_from, updated
 from firesteel.support.fx_nodes import (
@@ -124,18 +124,43 @@ def _reads_alike_on_a_gpu(user: Node, dtype: torch.dtype) -> bool:
 
 def shrink_dropout_masks(builder: GraphBuilder) -> None:
     """Draw each mask as bools, which are cheaper to save. The numbers drawn are the same."""
+    for node in builder.graph.find_nodes(op="call_function", target=aten.native_dropout.default):
+        _expand_native_dropout(builder, node)
     for node in builder.graph.find_nodes(op="call_function", target=aten.bernoulli.p):
         value = tensor_of(node)
         if value.device.type == "cpu" and value.is_floating_point() and is_contiguous(value):
             with builder.before(node):
-                empty = builder.call(aten.empty.memory_format, value.shape, dtype=torch.bool, device=value.device)
-                if checkpoint_of(node):  # which draws from no explicit generator
-                    mask = _repeatable_mask(builder, tensor_of(empty), node.args[1])
-                else:
-                    mask = builder.call(aten.bernoulli.p, empty, node.args[1], **node.kwargs)
+                mask = _bool_mask(builder, node, value, node.args[1], node.kwargs)
                 supersede(node, cast := builder.call(aten._to_copy.default, mask, dtype=value.dtype))
                 meta(cast)["arguments"] = Arguments.of(cast)  # fused attention reads the bools themselves
             builder.graph.erase_node(node)
+
+
+def _expand_native_dropout(builder: GraphBuilder, node: Node) -> None:
+    """With symbolic sizes, torch traces this inside attention, in the place of the steps that the CPU takes."""
+    source, rate, is_training = args_of(node)
+    value = tensor_of(source)
+    is_plain = value.device.type == "cpu" and value.is_floating_point() and is_contiguous(value)
+    if not (is_plain and is_training and type(rate) is float and 0 < rate < 1):
+        return
+    with builder.before(node):
+        mask = _bool_mask(builder, node, value, 1 - rate, {})
+        cast = builder.call(aten._to_copy.default, mask, dtype=value.dtype)
+        noise = builder.call(aten.div.Scalar, cast, 1 - rate)
+        result = builder.call(aten.mul.Tensor, source, noise)
+    for step in (cast, noise, result):
+        meta(step)["arguments"] = Arguments.of(step)
+    replace(builder, node, (result, mask))
+    for user in list(mask.users):
+        if user.target is aten.native_dropout_backward.default and user.args[2] == 1 / (1 - rate):
+            replace(builder, user, build(builder, user, NewCall(aten.mul.Tensor, user.args[0], noise)))
+
+
+def _bool_mask(builder: GraphBuilder, draw: Node, like: Tensor, probability: Any, settings: Mapping[str, Any]) -> Node:
+    empty = builder.call(aten.empty.memory_format, like.shape, dtype=torch.bool, device=like.device)
+    if checkpoint_of(draw):  # which draws from no explicit generator
+        return _repeatable_mask(builder, tensor_of(empty), probability)
+    return builder.call(aten.bernoulli.p, empty, probability, **settings)
 
 
 def _repeatable_mask(builder: GraphBuilder, mask: Tensor, probability: float) -> Node:
