@@ -26,6 +26,7 @@ class ReductionSplit(NamedTuple):
     length: int
     results: int
     parts: int
+    columns: int = 1  # so many results that are neighbours in memory count as one, since a thread takes them together
 
 
 class SplitK(NamedTuple):
@@ -80,6 +81,7 @@ class Target:
     spill_bytes: int  # the longest row in which one serial loop may keep values for a later one
     min_parallel_rows: int  # fewer would leave threads idle
     reduction_split: ReductionSplit | None = None
+    ordered_split: ReductionSplit | None = None  # the same for scans and scatters, whose parts take more work in all
     hadamard_block: int = 0  # the largest that a `Hadamard` statement may have
     attention_strip: int = 0  # the queries for which attention skips keys together, if it does
     contractions: frozenset[type] = frozenset()  # the kinds that it has kernels for

@@ -309,7 +309,8 @@ class _Fuser:
         column = group.innermost(place)
         if column in group.loops and isinstance(width := column.extent, int) and not self.is_small(group.sizes):
             line = max(self.cx.target.cache_line_bytes, self.cx.target.vector_bytes) // WORD_BYTES
-            runs = range(MAX_SCATTERED_LINES * line, 0, -line)
+            lines = min(MAX_SCATTERED_LINES, max(width // line // self.cx.target.threads, 1))  # a run for each thread
+            runs = range(lines * line, 0, -line)
             run = next((run for run in runs if width % run == 0 and width > run), None)
             if run and column not in group.loops_of(tuple(group.indirect)):
                 group.loops.remove(low := group.split(group.loops, column, width // run, run))

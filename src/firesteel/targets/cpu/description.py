@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from functools import partial
 from typing import Any
 
@@ -36,13 +36,14 @@ from firesteel.targets.cpu.compile import compile_program
 from firesteel.targets.cpu.consumer_fusion import TileBudget, fuse_consumers
 from firesteel.targets.cpu.gemm import autotune, winograd
 from firesteel.targets.cpu.gemm.microkernel import STRIP, Microkernel
+from firesteel.targets.cpu.gemm.primitives import round_up
+from firesteel.targets.cpu.kernel import LARGE_TEAM
 
 CONTRACTIONS = frozenset(
     {Matmul, QuantizedMatmul, SiblingMatmuls, Convolution, FilterGradient, Attention, AttentionGradients, Sort}
     | {ExpertMatmul, ExpertGradient, Bags}
 )
 THRESHOLDS = GemmThresholds(
-    split_k=SplitK(side=128, depth=1024, min_parts=4, max_parts=32),
     tiny_columns=4,
     tiny_elements=48,
     thin_depth=8,
@@ -51,6 +52,7 @@ THRESHOLDS = GemmThresholds(
     few_channels=8,
     padded_side=64,
 )
+MIN_REDUCTION_PARTS, MAX_REDUCTION_PARTS = 64, 256  # the sum of the parts must be too short to be split again
 MAX_TAPS = 512
 MAX_HEAD_WIDTH = 512
 ONEDNN_MIN_WORK = 16**3 + 1  # multiply-adds from which eager, too, uses an instruction that flushes subnormals
@@ -106,27 +108,44 @@ class CpuTarget(Target):
         return fuse_consumers(fuse_bands(steps, self.tiles, self.threads), self.tiles, self.threads)
 
 
+def _reduction_split(threads: int) -> ReductionSplit:
+    if threads < LARGE_TEAM:
+        return ReductionSplit(length=1 << 17, results=4, parts=MIN_REDUCTION_PARTS)
+    parts = min(round_up(MIN_REDUCTION_PARTS, threads), MAX_REDUCTION_PARTS)
+    return ReductionSplit(length=1 << 15, results=max(threads // 2 + 1, 4), parts=parts, columns=64)
+
+
+def _ordered_split(threads: int) -> ReductionSplit | None:
+    """The parts do over twice the work, so it takes four times the threads to gain."""
+    return ReductionSplit(length=1 << 14, results=threads // 4 + 1, parts=threads, columns=16) if threads >= 4 else None
+
+
+def _split_k(threads: int) -> SplitK:
+    return SplitK(side=128, depth=1024, min_parts=4, max_parts=max(1 << (threads - 1).bit_length(), 32))
+
+
 def describe(machine: Machine | None = None) -> CpuTarget:
     """Describe `machine`, or the current one. The cache budgets are fixed, and do not follow its own caches."""
-    machine = machine or machines.current()
+    machine, threads = machine or machines.current(), planned_threads()
     dots = [each for each in Microkernel.all_on(machine) if each.kr > 1]
     floats = [each for each in dots if each.left.is_floating_point]
     integers = [each for each in dots if not each.left.is_floating_point]
     return CpuTarget(
         device=torch.device("cpu"),
-        threads=planned_threads(),
+        threads=threads,
         vector_bytes=machine.vector_bytes,
         cache_line_bytes=64,
         cache_bytes=256 * KIB,
         spill_bytes=1024 * KIB,
-        min_parallel_rows=4,
+        min_parallel_rows=max(threads // 2, 4),
         hadamard_block=64,
         attention_strip=STRIP,
-        reduction_split=ReductionSplit(length=1 << 17, results=4, parts=64),
+        reduction_split=_reduction_split(threads),
+        ordered_split=_ordered_split(threads),
         contractions=CONTRACTIONS,
         dot_products=tuple(DotProduct(each.left, each.kr, ONEDNN_MIN_WORK) for each in floats),
         integer_dots=tuple(IntegerDot(each.left, each.kr, each.bits, not each.right.is_signed) for each in integers),
-        gemm=THRESHOLDS,
+        gemm=replace(THRESHOLDS, split_k=_split_k(threads)),
         tiles=TileBudget(),
         machine=machine,
     )

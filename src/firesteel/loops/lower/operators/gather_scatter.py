@@ -11,6 +11,7 @@ from firesteel.loops import ir
 from firesteel.loops.ir import HALVES
 from firesteel.loops.ir.axes import Indices, axes_of, replaced
 from firesteel.loops.ir.index import Index, at_most, product
+from firesteel.loops.lower import splits
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators import arithmetic
 from firesteel.loops.lower.operators.promotion import Argument, ScalarArg, element, full, require_float
@@ -57,6 +58,8 @@ def scatter_into(
         values = cx.apart_from(base, values)
     point = axes_of(values.sizes)
     how = None if combine is None else combine_for(combine, base.dtype)
+    if how and (parts := splits.scatter_parts(cx, base, values, ordered, how)) > 1:
+        return splits.scatter_in_parts(cx, base, values, locate, ordered, how, parts)
     value = values.at(point)
     return cx.update(base, lambda out: [StageWrite(values.sizes, out.place(locate(point)), value, tuple(ordered), how)])
 

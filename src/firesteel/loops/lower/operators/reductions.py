@@ -13,14 +13,14 @@ from firesteel.loops import ir
 from firesteel.loops.ir import HALVES
 from firesteel.loops.ir.axes import Indices, axes_of, dense, replaced
 from firesteel.loops.ir.index import Index, dot, product
-from firesteel.loops.lower import layout
+from firesteel.loops.lower import layout, splits
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float, times
 from firesteel.loops.lower.operators.views import axis_of, diagonal, without_axes
 from firesteel.loops.lower.rules import Reason, Rule, aten, aten_ops, lowers, require, require_nonempty, static
-from firesteel.loops.lower.stages import Computed, Lazy, StageWrite
+from firesteel.loops.lower.stages import Computed, Lazy
 from firesteel.loops.lower.term_math import exp, larger, log, log_add_exp, sqrt
-from firesteel.loops.lower.terms import ScanTerm, Term, apply, from_index, holds, mask_of, where, widened
+from firesteel.loops.lower.terms import Term, apply, from_index, holds, mask_of, where, widened
 from firesteel.support.trees import map_leaves
 
 MIN_INNER_LENGTH = 256  # if the other axes of a long reduction have so many elements, they are reduced first
@@ -50,7 +50,7 @@ def reduce(
         return tuple(step[axes.index(axis)] if axis in axes else i for axis, i in enumerate(point))
 
     split = cx.target.reduction_split
-    if split is None or cx.count(sizes) >= split.results or cx.count(over) <= split.length:
+    if split is None or not splits.wants_parts(cx, split, x, axes):
         return cx.fold(combine, sizes, over, lambda point, step: each(x.at(merged(point, step))))
     order = layout.order_of(cx.layout_of(x), cx.hint)
     long_enough = [axis for axis in order if axis in axes and cx.hint(x.sizes[axis]) >= split.parts]
@@ -299,12 +299,13 @@ def cross_product(cx: Context, a: Lazy, b: Lazy, *, dim: int = -1) -> Lazy:
 def scan(cx: Context, combine: ir.Combine, x: Lazy, axis: int, dtype: torch.dtype) -> Lazy:
     if not x.rank or x.sizes[axis] == 1:
         return cx.cast(x, dtype)
-    point = axes_of(x.sizes)
     precise = dtype == torch.float32 and combine in ("add", "mul")  # as eager is
-    value = x.at(point).to(dtype).to(torch.float64 if precise else widened(dtype))
-    running = ScanTerm(combine, value)
-    stage = Computed(x.sizes, dtype, cx.layout_of(x))
-    return cx.assemble(stage, None, lambda out: [StageWrite(x.sizes, out.place(point), running, ordered=(axis,))])
+    value = lambda point: x.at(point).to(dtype).to(torch.float64 if precise else widened(dtype))
+    result = Computed(x.sizes, dtype, cx.layout_of(x))
+    may_overflow = combine == "mul" and dtype.is_floating_point  # in a block, where the running product would not
+    if not may_overflow and splits.wants_parts(cx, cx.target.ordered_split, x, [axis]):
+        return splits.scan_in_blocks(cx, combine, cx.map(x.sizes, value), axis, result)
+    return splits.serial_scan(cx, combine, value(axes_of(x.sizes)), axis, result)
 
 
 @lowers(aten.cumsum.default, combine="add")

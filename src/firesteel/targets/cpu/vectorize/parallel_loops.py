@@ -16,13 +16,14 @@ from firesteel.llvm.ssa import Condition, IntValue, PointerValue
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
+from firesteel.platform import planned_threads
 from firesteel.targets.cpu.kernel import CACHE_LINE, KernelBuilder
 from firesteel.targets.cpu.vectorize import cost_model
 from firesteel.targets.cpu.vectorize.cost_model import LOAD_STRIDES, estimate, exceeds_l2, indirect_symbols
 from firesteel.targets.cpu.vectorize.serial_loops import BodyEmitter, RowBlock, vector_loop
 from firesteel.targets.cpu.vectorize.statements import Point
 
-ENOUGH_PARTS = 512  # for a large team to get even shares
+ENOUGH_PARTS, PARTS_PER_THREAD = 512, 32  # for a team of any size to get even shares
 SMALL_PART = 1024  # points, not worth dividing further
 BLOCK_WIDTH, BLOCK_ROWS = 2048, 16
 
@@ -127,11 +128,11 @@ def _share_loops(
 
 def _collapsed_level(loops: Sequence[ix.Symbol], weight: int) -> int:
     """The loops down to this level are collapsed into one range for the threads. Those below stay plain loops."""
-    parts = 1
+    parts, enough = 1, max(ENOUGH_PARTS, PARTS_PER_THREAD * planned_threads())
     for level, loop in enumerate(loops):
         parts *= loop.extent if isinstance(loop.extent, int) else 1
         below = ix.trip_count(loops[level + 1 :])
-        if parts >= ENOUGH_PARTS or (isinstance(below, int) and below * weight <= SMALL_PART):
+        if parts >= enough or (isinstance(below, int) and below * weight <= SMALL_PART):
             return level
     return len(loops) - 1
 
