@@ -63,7 +63,7 @@ def narrow_to_what_is_read(builder: GraphBuilder) -> None:
                 narrowed[node] = _narrowed(builder, node, own, parts)
     for node, part in slices.items():
         with builder.before(node):
-            _replace(builder, node, part)
+            replace_slice(builder, node, part)
     if narrowings:
         count("products_narrowed", sum(node.target in _COSTLY for node in narrowings))
         eliminate_dead_code(builder)
@@ -97,7 +97,7 @@ def _profitable(found: dict[Node, _Narrowing]) -> dict[Node, _Narrowing]:
 
 
 def _window_taken_by(node: Node) -> Window | None:
-    if node.target not in (aten.select.int, aten.slice.Tensor) or not all(map(_ignores_strides, node.users)):
+    if node.target not in (aten.select.int, aten.slice.Tensor) or not all(map(ignores_strides, node.users)):
         return None
     named = named_arguments(node)
     whole = tensor_of(operand(node)).shape
@@ -111,10 +111,10 @@ def _window_taken_by(node: Node) -> Window | None:
     return Window(axis, whole[axis], start, length) if is_small_part else None
 
 
-def _ignores_strides(node: Node) -> bool:
+def ignores_strides(node: Node) -> bool:
     if node.op == "output" or has_effect(node) or op_name(node) == "as_strided" or node.target is aten.view.dtype:
         return False
-    return not is_view(node) or all(map(_ignores_strides, node.users))
+    return not is_view(node) or all(map(ignores_strides, node.users))
 
 
 def _operand_windows(node: Node, window: Window) -> Windows | None:
@@ -191,7 +191,7 @@ def _narrowed(builder: GraphBuilder, node: Node, window: Window, parts: dict[Nod
     return builder.item(*args) if node.target is operator.getitem else builder.call(node.target, *args, **kwargs)
 
 
-def _replace(builder: GraphBuilder, node: Node, part: Node) -> None:
+def replace_slice(builder: GraphBuilder, node: Node, part: Node) -> None:
     """Replace a slice by the dense `part`, and infer the new strides of its views."""
     views = [user for user in node.replace_all_uses_with(_in_order_of(builder, part, value_of(node))) if is_view(user)]
     for view in views:

@@ -24,6 +24,7 @@ from firesteel.graph.optimize.products import simplify_products
 from firesteel.graph.optimize.quantization import quantize
 from firesteel.graph.optimize.regions import in_bodies, prune_regions, rewrite_bodies
 from firesteel.graph.optimize.rewrite import Edit, as_pass, as_user_pass
+from firesteel.graph.optimize.sinking import sink_into_loops
 from firesteel.options import Options
 from firesteel.passes import chain
 from firesteel.torch_api.fakes.inference import Fakes
@@ -72,6 +73,7 @@ def late_passes(options: Options, fakes: Fakes, joint: Mapping[str, Edit], weigh
     local = chain(*users, *(as_pass(name, edit, fakes) for name, edit in edits))
     edits = [("hoist_out_of_calls", hoist_out_of_calls)]
     edits += [("move_code_out_of_loops", move_code_out_of_loops)] if dtype is not None else []  # the weights' casts
+    edits.append(("sink_into_loops", sink_into_loops))
     if weights:
         edits.append(("freeze", lambda builder: freeze(builder, weights)))
         edits.append(("frozen_products", specialize_frozen_products))

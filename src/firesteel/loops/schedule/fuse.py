@@ -48,6 +48,7 @@ MAX_TERMS = 400  # in a kernel; past this, compiling it costs more than the fusi
 MAX_CALLBACK_TERMS = 64  # up to which a callback computes again what several heads or layers share
 MAX_COPIES = 8  # of one stage's code
 MAX_MASKED_REPEATS = 2  # evaluations of each element of a cheap stage that is only read under masks
+THIN_SLICE = 8  # a part that is so many times smaller than its stage
 MAX_SIBLINGS = 4  # recent kernels that a stage may join, and small writes that may share one
 MAX_SCATTERED_LINES = 4  # cache lines of a row that a scatter writes at a time
 MAX_STREAMS = 12  # columns of up to so many rows are as good as a stream: a prefetcher follows each row
@@ -468,7 +469,10 @@ def _worth_inlining(cx: Context, stage: Computed, uses: Sequence[Use]) -> bool:
         return len(distinct) == 1 and _can_inline(cx, stage, uses)
     evaluations = sum(cx.hint(trip_count(group.loops_around(read.indices))) for group, read in distinct.values())
     # Each piece of a concatenation is computed over all of it, under a mask.
-    repeats = MAX_MASKED_REPEATS if stage.own_cost <= CHEAP and all(read.mask for _, read in uses) else 1
+    # A piece that is a thin slice needs no mask, and to store the stage would be to compute all the rest too.
+    reached = sum(cx.hint(trip_count(group.loops_of(read.indices))) for group, read in distinct.values())
+    is_partial = all(read.mask for _, read in uses) or THIN_SLICE * reached <= cx.count(stage.sizes)
+    repeats = MAX_MASKED_REPEATS if stage.own_cost <= CHEAP and is_partial else 1
     return evaluations <= repeats * cx.count(stage.sizes) and _can_inline(cx, stage, uses)
 
 
