@@ -77,3 +77,20 @@ def test_only_a_map_onto_each_element_once_has_an_inverse():
     sizes, coordinates = (6, n * m), (k, i * m + j)
     assert dot(rewrite(coordinates, inverse(coordinates, sizes)), dense(sizes)) == dot(axes_of(sizes), dense(sizes))
     assert inverse((k, i), sizes) is None and inverse((k, k), (6, 6)) is None and inverse((2 * k,), (12,)) is None
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.integers(-30, 30), st.integers(-30, 30), st.integers(2, 24))
+def test_rows_that_are_read_askew_keep_their_values(rows, columns, pitch, offset, width):
+    row, column = axes_of((rows, columns))
+    flat = pitch * row + column + offset
+    results = flat // width, flat % width, (flat // 3 + 1) // width, (flat // 3 + 1) % width
+    for y, x in itertools.product(range(rows), range(columns)):
+        at = pitch * y + x + offset
+        wanted = [*divmod(at, width), *divmod(at // 3 + 1, width)]
+        assert [specialize(each, {"a0": y, "a1": x}) for each in results] == wanted
+
+
+def test_the_shift_of_relative_positions_needs_no_division():
+    row, column = axes_of((250, 250))
+    flat = 499 * row + column + 250
+    assert (flat // 500, flat % 500) == (row, column - row + 250)

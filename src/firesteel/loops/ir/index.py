@@ -396,6 +396,23 @@ def _low_digits(a: Index, b: Index) -> tuple[Index, Index, Index, Index] | None:
     return None
 
 
+def _skewed_quotient(a: Index, b: Index) -> Index | None:
+    """Find an `a // b` with no division, where rows of about `b` elements are read as rows of `b`.
+
+    That is how attention shifts its relative positions: `(499*i + j + 250) // 500` is `i`, for `i, j < 250`.
+    """
+    if not isinstance(b, int):
+        return None
+    match terms_of(a):
+        case ((Quotient(right=int(unit)) as inner,), 1), ((), int(constant)) if unit > 0:
+            a, b = inner.left + constant * unit, b * unit
+    if not all(type(atom) is Symbol for monomial, _ in terms_of(a) for atom in monomial):
+        return None
+    whole = _collect((monomial, (2 * c + b) // (2 * b)) for monomial, c in terms_of(a) if monomial)
+    span = static_range(a - whole * b) if whole != 0 else None
+    return whole + span[0] // b if span and span[0] // b == span[1] // b else None
+
+
 @memoized
 def _quotient(a: Index, b: Index) -> Index:
     if not at_most(0, b) or b == 0:
@@ -409,6 +426,8 @@ def _quotient(a: Index, b: Index) -> Index:
         return whole + rest.left // b % base
     if digits := _low_digits(rest, b):
         return whole + digits[0] // digits[3]
+    if (skewed := _skewed_quotient(rest, b)) is not None:
+        return whole + skewed
     return Quotient(a, b) if at_most(0, a) and not at_most(0, rest) else whole + Quotient(rest, b)
 
 
@@ -424,6 +443,8 @@ def _remainder(a: Index, b: Index) -> Index:
     if digits := _low_digits(rest, b):
         high, low, unit, base = digits
         return high % base * unit + low
+    if (skewed := _skewed_quotient(rest, b)) is not None:
+        return rest - skewed * b
     return Remainder(a if at_most(0, a) and not at_most(0, rest) else rest, b)
 
 
