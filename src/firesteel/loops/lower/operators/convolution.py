@@ -247,7 +247,9 @@ def _filters_of(cx: Context, weight: Lazy, slides: Slides, part: Sequence[Phases
     sizes = (groups * math.prod(each.length for each in part) * channels, inputs, *window)
     if math.prod(window) == 1 or convolution_of(slides, groups).is_depthwise(sizes):
         return view.reshape(sizes)
-    return cx.laid_out(view, dense(view.sizes)).reshape(sizes)
+    # With the filters innermost, the copy goes through the weights in order, and packing them transposes nothing.
+    order = *range(rank + 2, view.rank), *range(rank + 2)
+    return cx.laid_out(view, dense(view.sizes, order)).reshape(sizes)
 
 
 def _filter_gradient(cx: Context, gradient: Lazy, image: Lazy, slides: Slides, groups: int) -> Lazy:

@@ -142,9 +142,9 @@ def _matrix_strip(g: GemmEmitter, left: Matrix, top: IntValue, rows: IntValue, d
 
 
 def _prefetch_strip(g: GemmEmitter, prefetcher: Prefetcher, strip: Matrix, rows: IntValue, block: CacheBlock) -> None:
-    """The rows of a narrow share come from afar, and meet too few panels to make up for the wait."""
+    """Rows that are not in L2 meet too few panels to make up for the wait. This takes half of a strip's tiles."""
     k, registers, steps = g.k, g.plan.registers, block.depth // g.plan.microkernel.kr
-    tiles = STRIP // registers.mr * ceil_div(block.columns, registers.nr)
+    tiles = ceil_div(STRIP // registers.mr * ceil_div(block.columns, registers.nr), 2)
     at_once = lambda: prefetcher.span(strip.start, rows * block.depth, tiles, steps)
     k.either(
         k.value(block.depth).eq(strip.row_stride), at_once, lambda: prefetcher.rows(strip, rows, block.depth, steps)
@@ -167,6 +167,9 @@ def emit(
     partitions, nc = _grid(g, nc)
     partition_rows = g.rows if is_one(partitions) else round_up(ceil_div(g.rows, partitions), registers.mr)
     column_blocks = ceil_div(g.columns, nc)
+    is_one_block = is_one(column_blocks) and blocks.mc is None
+    is_far = k.has_large_team or (plan.k_axis.left == 1 and g.is_streamed(plan.k_axis.extent))
+    streams_left = is_far and not indirect
     jobs = g.batch * partitions * column_blocks
     steal = STRIP if g.packed else WORTH_PACKING
     with chunks(k, jobs, partition_rows, registers.mr, blocks.mc, steal) as chunk:
@@ -178,6 +181,8 @@ def emit(
         rows = k.min(chunk.length, g.rows - top)
         columns = k.min(g.columns - column, nc)
         tiles = ceil_div(rows, registers.mr) * ceil_div(columns, registers.nr)
+        if streams_left:  # the other half prefetch the next strip
+            tiles = ceil_div(tiles, 2)
         goes_on = chunk.has_next_job & (column + nc < g.columns)
         with k.when(rows > 0), k.loop(0, depth, kc, runs=True) as first:
             block = CacheBlock(first, k.min(g.depth - first, kc), column, columns, is_last=first + kc >= depth)
@@ -194,11 +199,11 @@ def emit(
                 if plan.packs_left and not is_one(left.column_stride):  # a strip is a little of many pages
                     following = left.at(top + row + height, first).transposed
                     prefetcher.urgent.edge(following, k.select(row + height < rows, block.depth, 0), STRIP, steps)
-                elif k.has_large_team and not indirection:
+                elif is_one_block and g.row_order is None:
+                    _prefetch_rows(g, prefetcher, item, top + row, height, steps)
+                elif streams_left:
                     following = k.min(rows - row - height, STRIP)
                     _prefetch_strip(g, prefetcher.urgent, left.at(top + row + height, first), following, block)
-                elif is_one(column_blocks) and blocks.mc is None and g.row_order is None:
-                    _prefetch_rows(g, prefetcher, item, top + row, height, steps)
                 gemm = BlockGemm(strip, panels, out, height, columns, steps, first > 0, prefetcher, indirection)
                 gemm._replace(groups=g.groups_at(top + row, column, first)).emit(k, registers)
                 with k.when(block.is_last):
