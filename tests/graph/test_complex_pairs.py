@@ -121,7 +121,14 @@ def views(a, b):
 
 
 def moves(a, b, at):
+    edged = a.clone()
+    edged[:, 1:3] *= 2j
     joined = torch.cat([a, b.real.expand(6, 7)]), torch.where(a.real > 0, a.conj(), 2j), a.flip(0).roll(2, 1)
+    joined += (
+        torch.cat([a, a.conj(), a * 2, a], -1),
+        a.index_add(-2, at, a[:3]),
+        edged,
+    )
     return *joined, a[at], a.index_put((at[:2],), b), torch.nn.functional.pad(a, (1, 2)), a.tril(), a.to(torch.cdouble)
 
 
@@ -130,7 +137,12 @@ def reductions(a, b):
 
 
 def products(a, b):
-    return a @ a.mH, torch.addmm(b, a.t().conj(), a), a.view(2, 3, 7) @ a.view(2, 7, 3)
+    return (
+        a[:4] @ a[:4].mH,
+        torch.addmm(b, a[:2].t().conj(), a[:2]),
+        a.view(2, 3, 7) @ a.view(2, 7, 3),
+        a[:2, :3] @ a[3:],
+    )
 
 
 def in_aten(a, b):
@@ -155,6 +167,7 @@ CASES = [
     (moves, lambda: (*two(), torch.tensor([4, 0, 4])), "", False),
     (reductions, two, "", False),
     (products, two, "", False),
+    (lambda a, b: (torch.fft.fft(a * b).mH, (c := a.tan()).conj(), c.clone()), two, "_fft_c2c tan", False),
     (steps, two, "", False),
     (lambda a, b: torch.randn_like(a) + torch.rand(70, 1, 1, dtype=b.dtype), two, "", False),
 ]
@@ -216,6 +229,28 @@ def test_writes_to_inputs(function, left):
         fast = firesteel.compile(function, fullgraph=True)
         for _ in range(2):
             torch.testing.assert_close(observed(fast, two, False), observed(function, two, False))
+
+
+def read_after_a_write(a, b):
+    changed = a * b
+    first, old = torch.fft.fft(changed), changed.clone()
+    changed[1] = b
+    return first, changed, old.tan(), old.as_strided((3,), (2,)) * 2
+
+
+def read_in_a_loop(a, b):
+    spectra = []
+    for _ in range(40):
+        old, a = a, a * 0.9j + b
+        spectra.append(torch.fft.fft(old) + a)
+    return torch.stack(spectra)
+
+
+@pytest.mark.parametrize(
+    ("function", "left"), [(read_after_a_write, "_fft_c2c tan as_strided clone"), (read_in_a_loop, "_fft_c2c")]
+)
+def test_aten_reads_values_that_kernels_later_overwrite(function, left):
+    check(function, two, left.split())
 
 
 def test_a_result_shares_no_memory_with_an_input():

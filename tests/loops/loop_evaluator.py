@@ -35,6 +35,7 @@ from firesteel.loops.ir.contraction import (
 )
 from firesteel.loops.ir.sorting import Sort, Ties
 from firesteel.runtime.ops import attention
+from firesteel.runtime.ops.pairs import from_pairs
 from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import flat_view, span
 from firesteel.support.trees import map_leaves
@@ -154,6 +155,8 @@ class _Machine:
 
     def argument(self, value: Any) -> Any:
         def one(leaf: Any) -> Any:
+            if isinstance(leaf, ir.ComplexView):
+                return from_pairs(one(leaf.pairs), leaf.is_conjugated)
             if isinstance(leaf, ir.View):
                 base = self.tensor(leaf.buffer)
                 offset = base.storage_offset() + self.number(leaf.offset)
@@ -162,7 +165,7 @@ class _Machine:
                 return self.tensor(leaf)
             return self.values[leaf.name] if isinstance(leaf, ir.Scalar) else self.number(leaf)
 
-        return map_leaves(one, value, (ir.View, ir.Buffer, ir.Scalar, ix.Expr))
+        return map_leaves(one, value, (ir.ComplexView, ir.View, ir.Buffer, ir.Scalar, ix.Expr))
 
     def call(self, call: ir.Call) -> None:
         assert all(buffer.storage is not ir.Storage.ARENA for buffer in reads(call))

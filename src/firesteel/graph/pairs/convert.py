@@ -68,7 +68,7 @@ def compile_as_pairs(
     writer = SourceWriter()
 
     def adapted(adapter: Callable[..., Tensor], name: str, node: Any) -> str:
-        is_paired = is_complex(node) and (adapter is from_pairs or node not in conversion.left_whole)
+        is_paired = is_complex(node) and node not in conversion.left_whole
         return f"{writer.format(adapter)}({name}, {tensor_of(node).is_conj()})" if is_paired else name
 
     inputs = {f"x{at}": node for at, node in enumerate(placeholders(module.graph))}
@@ -100,8 +100,9 @@ class Conversion:
         self._nodes: dict[Node, Node] = {}  # those that keep their dtype
         self._parts: dict[Node, Complex] = {}
         self._pairs: dict[Node, Node] = {}
+        self._from_aten: set[Node] = set()  # the complex ones that no rule took
         self._updates: set[Node] = set()  # the chains of writes to a part of a complex input
-        self.left_whole: set[Node] = set()  # the inputs that ATen writes, with their chains
+        self.left_whole: set[Node] = set()  # the inputs that ATen writes, with their chains, and some outputs
         for store in input_stores(module.graph):
             if is_complex(given := operand(store)) and (chain := _chain(given, operand(store, 1))):
                 is_simple = all(map(_writes_a_box, chain)) and not tensor_of(given).is_conj()
@@ -144,6 +145,7 @@ class Conversion:
             self._nodes[node] = self._shaped(result, tensor_of(node))
         else:
             self._nodes[node] = self._copy(node, self.plain(node.args), self.plain(node.kwargs))
+            self._from_aten.update([node] if is_complex(node) else [])
 
     def _by_rule(self, node: Node) -> Complex | Real | None:
         """Tensors that may be empty are left to ATen, as most lowerings would leave each part."""
@@ -251,7 +253,13 @@ class Conversion:
     # Edges: outputs, regions, and writes to inputs
 
     def _output(self, node: Node) -> Node:
-        return self.pairs(node) if is_complex(node) else self._nodes[node]
+        """What ATen has made for this output alone goes out as it is. As a view of pairs it would be copied."""
+        owner = node
+        while is_view(owner) and owner in self._parts and len(owner.users) == 1:
+            owner = operand(owner)
+        if is_complex(node) and owner in self._from_aten and len(owner.users) == 1 and not is_view(owner):
+            self.left_whole.add(node)
+        return self.pairs(node) if is_complex(node) and node not in self.left_whole else self._whole(node)
 
     def _operand(self, node: Node) -> Node:
         return self.values_of(node) if is_complex(node) else self._nodes[node]

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from firesteel.graph.builder import GraphBuilder
 from firesteel.graph.geometry import size_hint
@@ -18,11 +19,14 @@ from firesteel.graph.nodes import named_arguments, op_name
 from firesteel.graph.pairs import formulas
 from firesteel.graph.pairs.formulas import Complex, Real, add, divide, multiply
 from firesteel.support.fx_nodes import args_of, is_tensor, meta, operand, tensor_of
+from firesteel.support.trees import leaves
 from firesteel.torch_api.operators import overloads, parameters, written_parameters
 
 aten = torch.ops.aten
 
-TINY = 512  # multiplications in a matrix product that is not worth a call of the library
+MAX_INLINED_PIECES = 3  # of a concatenation that lowering computes in its readers
+THIN = 4  # rows and terms of a product that is written out as pointwise arithmetic, as for a quantum gate
+TINY = 128  # multiplications in a matrix product that is not worth a call of the library
 
 
 class Converter(Protocol):
@@ -67,10 +71,9 @@ def is_complex(argument: object) -> bool:
 
 _VIEWS = "_conj alias detach diagonal expand permute select slice squeeze t transpose unfold unsqueeze view"
 _ON_EACH_PART = """
-    _to_copy cat clone constant_pad_nd copy cumsum diagonal_backward diagonal_scatter embedding empty empty_like
-    empty_strided fill flip full gather index index_add index_copy index_fill index_put index_select masked_fill neg
-    repeat roll scalar_tensor scatter scatter_add select_backward select_scatter slice_backward slice_scatter stack sum
-    tril triu unfold_backward where zeros"""
+    _to_copy clone constant_pad_nd copy diagonal_backward diagonal_scatter embedding empty empty_like empty_strided fill
+    flip full gather index index_fill index_select masked_fill neg repeat roll scalar_tensor scatter scatter_add
+    select_backward slice_backward stack sum tril triu unfold_backward where zeros"""
 _VALUES = frozenset("fill_value grad_in grad_output other s self source src tensors value values weight".split())
 
 
@@ -108,6 +111,24 @@ def on_each_part(cx: Converter, node: Node) -> Result:
         return Real(cx.builder, cx.builder.add(target, args, kwargs, like))
 
     return Complex(part(0), part(1))
+
+
+@converts(*_functional("cat cumsum index_add index_copy index_put select_scatter slice_scatter"))
+def on_pairs(cx: Converter, node: Node) -> Result:
+    """These are stored piece by piece, so on parts they would take one more pass to interleave."""
+    target: Any = node.target
+    named, value = named_arguments(node), tensor_of(node)
+    tensors = list(leaves([each for name, each in named.items() if name in _VALUES], Node))
+    masks = [each for each in leaves(named.get("indices"), Node) if tensor_of(each).itemsize == 1]
+    is_padding = op_name(node).endswith("scatter") and tensors[0].target is aten.full.default
+    is_inlined = is_padding or masks or (op_name(node) == "cat" and len(tensors) <= MAX_INLINED_PIECES)
+    is_plain = all(tensor_of(each).dtype == value.dtype for each in tensors) and named.get("alpha", 1) == 1
+    if is_inlined or not (is_plain and is_complex(node) and value.ndim) or named.get("dtype"):
+        return on_each_part(cx, node)
+    given = {name: map_arg(each, cx.values_of) if name in _VALUES else cx.plain(each) for name, each in named.items()}
+    given |= {"dim": named["dim"] % value.ndim} if "dim" in named else {}
+    keywords = {each.name: given.pop(each.name) for each in parameters(target) if each.kwarg_only}
+    return cx.of_pairs(cx.builder.add(target, tuple(given.values()), keywords, cx.pairs_like(value)))
 
 
 def _halves(cx: Converter, value: Any, dtype: torch.dtype) -> Any:
@@ -281,13 +302,21 @@ def matmul(cx: Converter, node: Node) -> Result:
     columns = tensor_of(right).shape[-1]
     is_tiny = math.prod(map(size_hint, (rows, depth, columns))) <= TINY
     has_gaps = any(1 not in map(size_hint, tensor_of(each).stride()[-2:]) for each in (left, right))
-    if any(each != 1 for each in node.kwargs.values()) or not (is_tiny or (batch and has_gaps)):
+    is_thin = type(depth) is int and depth <= THIN and size_hint(rows) <= THIN < size_hint(columns)
+    if any(each != 1 for each in node.kwargs.values()) or not (is_thin or is_tiny or (batch and has_gaps)):
         return None
     a, b = cx.complex(left, dtype), cx.complex(right, dtype)
+    added = [cx.complex(each, dtype) for each in bias]
+    if is_thin:
+        return functools.reduce(add, [*(multiply(_line(a, -1, at), _line(b, -2, at)) for at in range(depth)), *added])
     stacked = builder.call(aten.cat.default, [a.re.node, a.im.node], -2)
     pairs = builder.reshape(cx.interleaved(b, tensor_of(right)), [*batch, depth, 2 * columns])
     product = builder.call(aten.bmm.default if batch else aten.mm.default, stacked, pairs)
     both = builder.call(aten.view.default, product, [*batch, 2, rows, columns, 2])
     upper, lower = (cx.of_pairs(builder.call(aten.select.int, both, len(batch), half)) for half in (0, 1))
     result = Complex(upper.re - lower.im, upper.im + lower.re)
-    return functools.reduce(add, [cx.complex(each, dtype) for each in bias], result)
+    return functools.reduce(add, added, result)
+
+
+def _line(z: Complex, axis: int, at: int) -> Complex:
+    return z.map(lambda part: part.call(aten.slice.Tensor, part, axis, at, at + 1))

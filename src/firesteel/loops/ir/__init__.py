@@ -332,6 +332,13 @@ class View:
     offset: Index = 0
 
 
+class ComplexView(NamedTuple):
+    """An argument of a `Call`: the complex tensor over real pairs. The call then counts as a reader of their memory."""
+
+    pairs: Any  # a `Buffer` or a `View`
+    is_conjugated: bool
+
+
 class Pointer(NamedTuple):
     buffer: Buffer
     offset: Index = 0  # in elements
@@ -444,7 +451,7 @@ class Contract:
 class Call:
     """Python on the host: an ATen operator, or a function of scalars such as `operator.mul`.
 
-    Arguments are literals, `Buffer` (its whole tensor), `View`, `Scalar`, `Expr`, and lists and tuples of them.
+    Arguments are literals, `Buffer` (its whole tensor), `View`, `ComplexView`, `Scalar`, `Expr`, and sequences.
     `results` has the shape of what is returned: `Buffer`, `Scalar`, None (ignore it), or a tuple of them.
     Next, each of `measures` binds a symbol to `buffer.size(axis)`. Last, a result whose buffer has strides is
     copied if it came with other ones, or with a lazy negation; other sizes or another dtype are an error.

@@ -153,6 +153,8 @@ def _argument(value: object) -> str:
             return f"{buffer.name} + {offset}" if offset != 0 else buffer.name
         case ir.View(buffer, sizes, strides, offset):
             return f"{_argument(ir.Pointer(buffer, offset))} as {list(sizes)} by {list(strides)}"
+        case ir.ComplexView(pairs, is_conjugated):
+            return f"{'conjugate' if is_conjugated else 'complex'}({_argument(pairs)})"
         case list() | tuple():
             return f"[{', '.join(map(_argument, value))}]"
     return type(value).__name__ if isinstance(value, torch.nn.Module) else repr(value)

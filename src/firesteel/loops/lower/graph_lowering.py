@@ -21,6 +21,7 @@ from firesteel.loops.lower.stages import BufferStage, HostCall, Lazy, NodeOrigin
 from firesteel.loops.lower.terms import Formula
 from firesteel.report.events import left_to_aten
 from firesteel.runtime.ops.functional import update, updated, updates_between
+from firesteel.runtime.ops.pairs import from_pairs
 from firesteel.support import fx_nodes
 from firesteel.support.fx_nodes import tensor_of, value_of
 from firesteel.support.trees import leaves, map_leaves
@@ -108,6 +109,8 @@ class GraphLowering:
             return whole[fx_nodes.args_of(node)[1]]
         if node.target is aten.copy_.default:
             return self.write_input(node)
+        if node.target is from_pairs:  # each call that reads it makes it anew
+            return Lazy.of(self.host.add_buffer(cx.fresh_name("r"), ir.Storage.RESULT, cx.example))
         if isinstance(example := cx.example, torch.SymInt) and not fx_nodes.has_effect(node):
             if (known := cx.symbols.known(example)) is not None:
                 is_traced = hint_of(example) is not None and not cx.symbols.data_dependent([known])
@@ -186,6 +189,8 @@ class GraphLowering:
         self.result.aten_writes.append(HostCall(function, args, dict(kwargs), None, origin=self.cx.origin))
 
     def output(self, node: fx.Node) -> Any:
+        if node.target is from_pairs:
+            return self.host.argument(node)
         tensor = self.cx.values[node]
         if not isinstance(tensor, Lazy):
             return tensor
@@ -264,6 +269,8 @@ class HostCalls:
 
     def argument(self, node: fx.Node) -> Any:
         """Lower an operand of a call. A tensor gets eager's strides, since draws and result strides depend on them."""
+        if node.target is from_pairs:
+            return ir.ComplexView(self.argument(fx_nodes.operand(node)), fx_nodes.args_of(node)[1])
         tensor = self.cx.values[node]
         if isinstance(tensor, Formula):
             return self._evaluated(tensor)
@@ -284,6 +291,8 @@ class HostCalls:
 
     def late_argument(self, node: fx.Node) -> Any:
         """Lower an operand of a call that runs after inputs have been overwritten."""
+        if node.target is from_pairs:
+            return ir.ComplexView(self.late_argument(fx_nodes.operand(node)), fx_nodes.args_of(node)[1])
         value = self.argument(node)
         stage = value.stage if isinstance(value, StridedView) else None
         if isinstance(stage, BufferStage) and stage.buffer.storage is ir.Storage.INPUT:
@@ -309,7 +318,8 @@ class HostCalls:
             return results
         # Kernels assume that distinct buffers do not overlap, so a view that only ATen can make is copied.
         aliases = leaves([value_of(each) for each in (node, *node.all_input_nodes)], torch.Tensor)
-        if not self.writes_inputs and not any(map(self.is_native, aliases)):
+        views_pairs = any(each.target is from_pairs for each in node.all_input_nodes)
+        if not (self.writes_inputs or views_pairs or any(map(self.is_native, aliases))):
             return results
         examples = leaves(value_of(node), torch.Tensor)
         return map_leaves(lambda view: self._clone(view.stage.memory, next(examples)), results, Lazy)

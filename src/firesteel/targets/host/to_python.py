@@ -12,6 +12,7 @@ from firesteel.loops.ir import index as ix
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.cpu import pools
 from firesteel.runtime.ops import host_support
+from firesteel.runtime.ops.pairs import from_pairs
 from firesteel.support.fx_nodes import Body
 from firesteel.support.lines import Stack
 from firesteel.support.source import SourceWriter, block, function
@@ -130,6 +131,8 @@ class _HostPrinter:
                 layout = self.writer.arguments((sizes, strides, offset))
                 is_fresh = buffer.storage is ir.Storage.FRESH
                 return f"{buffer.name}.as_strided({layout})" if is_fresh else f"view({buffer.name}, {layout})"
+            case ir.ComplexView():
+                return self.writer.call(from_pairs, value)
             case Body():
                 return self.bodies.setdefault(value, f"body_{len(self.bodies)}")
             case host.HostVariable(name, attribute):
