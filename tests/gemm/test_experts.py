@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from loop_harness import compiled
+from loop_harness import compiled, programs
 from torch.nn import functional as F
 
 import firesteel
@@ -102,6 +102,11 @@ def test_a_custom_operator_that_is_grouped_mm_is_native_and_stored():
 
     arguments = torch.randn(9, 7), torch.randn(3, 7, 5), torch.tensor([2, 2, 6])
     assert kinds(compiled(layer, arguments)) == ["expert matmul"]
+    firesteel.reset()
+    with programs() as made:
+        result = firesteel.compile(layer, fullgraph=True, dynamic=False, verify="never")(*arguments)
+    torch.testing.assert_close(result, layer(*arguments))
+    assert not made
 
 
 LOOP = """

@@ -19,7 +19,7 @@ from firesteel.capture.tensors.recording.op_arguments import OpArguments, is_ten
 from firesteel.capture.tensors.recording.operator_calls import SPECIAL_METHODS, method_name, record, run_in_cpython
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.kinds import Truth
-from firesteel.guards.sources import literal, named
+from firesteel.guards.sources import Source, literal, named
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api import operators
 from firesteel.torch_api.autograd import any_autocast_enabled
@@ -167,6 +167,12 @@ def _custom_operator(target: Any, tracer: TorchTracer, /, *args: Value, **kwargs
     raise RunInCPython
 
 
+def _overload_source(tracer: TorchTracer, target: Any, op: Any) -> Source:
+    """Reach an overload through what the program called, which another process can find too."""
+    called = tracer.env.refer_to(target)
+    return called if op is target else called.attribute(str(op).rpartition(".")[2])
+
+
 def _through_composite(tracer: TorchTracer, target: Any, args: Sequence[Value], kwargs: Keywords) -> Value | None:
     """An operator that is only a name for a Python function is traced as that function. None leaves it to CPython."""
     env, refused = tracer.env, tracer.retrace.refused_calls
@@ -176,10 +182,7 @@ def _through_composite(tracer: TorchTracer, target: Any, args: Sequence[Value], 
         return None
     if (real := operators.composite_kernel(op)) is None:
         return None
-    overload = env.refer_to(target)
-    if op is not target:
-        overload = overload.attribute(str(op).rpartition(".")[2])
-    kernel = env.found(real, env.refer_to(operators.composite_kernel).call(overload))
+    kernel = env.found(real, env.refer_to(operators.composite_kernel).call(_overload_source(tracer, target, op)))
     types = {each.name: str(each.real_type) for each in operators.parameters(op)}
     if len(args) > len(types) or not kwargs.keys() <= types.keys():
         return None
@@ -238,7 +241,7 @@ def _only_computes(tracer: TorchTracer, target: Any) -> bool:
     real = operators.python_kernel(op)
     if type(real) is not types.FunctionType or real.__closure__ or real.__defaults__ or real.__kwdefaults__:
         return False
-    kernel = env.found(real, env.refer_to(operators.python_kernel).call(env.refer_to(op)))
+    kernel = env.found(real, env.refer_to(operators.python_kernel).call(_overload_source(tracer, target, op)))
     code = env.constant(env.field(kernel, "__code__"))
     if any(type(constant) is types.CodeType for constant in code.co_consts):
         return False
