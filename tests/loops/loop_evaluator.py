@@ -261,7 +261,7 @@ def _contract(
         case Bags(), _:
             return [_bags(kind, *wide)]
         case Sort(), (keys,):
-            return [_sorted_places(kind, keys, extras[0][1])]
+            return [_sorted_places(kind, ~keys if kind.descending else keys, extras[0][1])]
         case QuantizedMatmul(codes), _:
             return [_quantized_matmul(codes, *wide)]
         case Convolution(codes=Codes(offset=offset)), (image, weight):

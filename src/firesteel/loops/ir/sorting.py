@@ -29,7 +29,8 @@ class Sort(Contraction):
 
     kind = "sort"
     ties: Ties
+    descending: bool  # the keys count as inverted
     stable_from: int | None = None  # the length from which a row's ties are stable after all
 
     def __str__(self) -> str:
-        return f"sort({self.ties.value})"
+        return f"sort({self.ties.value}, descending={self.descending})"

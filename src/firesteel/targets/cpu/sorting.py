@@ -63,7 +63,7 @@ def emit_sort(k: KernelBuilder, step: ir.Contract) -> None:
     with k.when(count > 0), k.loop(*k.share(rows)) as number:
         with k.loop(0, length, lanes) as at:
             loaded = k.load(keys.pointer + number * keys.strides[0] + at, lanes, k.first(length - at, lanes))
-            row.put(at, [loaded, k.iota(lanes, int32) + k.value(at).to(int32)])
+            row.put(at, [~loaded if kind.descending else loaded, k.iota(lanes, int32) + k.value(at).to(int32)])
         _order(k, kind, row, spare, length, count)
         with k.loop(0, count, lanes) as at:
             target = result.pointer + number * result.strides[0] + at

@@ -5,8 +5,6 @@ The keys are ordinary loops, which fuse with what makes the values. The gather k
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
 from firesteel.loops.ir.axes import Indices, axes_of, replaced
@@ -18,7 +16,7 @@ from firesteel.loops.lower.operators.views import axis_of
 from firesteel.loops.lower.rules import Reason, aten, lowers, require, static
 from firesteel.loops.lower.stages import Indirect, Lazy, StageWrite
 from firesteel.loops.lower.term_math import smaller
-from firesteel.loops.lower.terms import Term, apply, constant, where
+from firesteel.loops.lower.terms import Term, constant, where
 from firesteel.torch_api import sort_order
 
 MAX_KEYS = 1 << 31
@@ -26,19 +24,17 @@ MAX_SERIAL_RADIX_THREADS = 4  # with more, ATen's parallel radix sort of one lon
 OTHER_TIES = "this build of ATen orders equal values in a way that kernels do not"
 
 
-def _key(value: Term, descending: bool) -> Term:
+def _key(value: Term) -> Term:
     """An integer that orders as eager's comparison does: NaNs are equal and greatest, and both zeros are equal."""
     dtype = torch.int64 if value.dtype.itemsize == 8 else torch.int32
     if value.dtype.is_floating_point:
         bits, greatest = Term("bitcast", dtype, (value,)), torch.iinfo(dtype).max
         magnitude = bits & greatest
-        key = where(value.is_nan(), greatest, where(value.eq(0), 0, where(bits < 0, -magnitude, magnitude)))
-    else:
-        key = value.to(dtype)
-    return apply("not", key) if descending else key
+        return where(value.is_nan(), greatest, where(value.eq(0), 0, where(bits < 0, -magnitude, magnitude)))
+    return value.to(dtype)
 
 
-def places_in_order(cx: Context, x: Lazy, axis: int, count: Index, descending: bool, kind: Sort) -> Lazy:
+def _places_in_order(cx: Context, x: Lazy, axis: int, count: Index, kind: Sort) -> Lazy:
     """The places along `axis` of the first `count` elements in order."""
     length = x.sizes[axis]
     order = [*(each for each in range(x.rank) if each != axis), axis]
@@ -48,15 +44,15 @@ def places_in_order(cx: Context, x: Lazy, axis: int, count: Index, descending: b
     if not at_most(length, MAX_KEYS - 1):
         require(cx.hint(length) < MAX_KEYS, "it has too many elements")
         cx.check(lambda: element(length, torch.int64) < MAX_KEYS)
-    keys = cx.pointwise(functools.partial(_key, descending=descending), lines).reshape([rows, length])
+    keys = (lines if x.dtype in (torch.int32, torch.int64) else cx.pointwise(_key, lines)).reshape([rows, length])
     (places,) = cx.contract(kind, [keys], None, torch.int64, innermost=[1], extras=[(rows, count)])
     return places.reshape([*lines.sizes[:-1], count]).permute(sorted(range(x.rank), key=order.__getitem__))
 
 
-def _in_order(cx: Context, x: Lazy, dim: int, count: Index, descending: bool, kind: Sort) -> tuple[Lazy, Lazy]:
+def _in_order(cx: Context, x: Lazy, dim: int, count: Index, kind: Sort) -> tuple[Lazy, Lazy]:
     require(kind.ties is Ties.STABLE or sort_order.has_gnu_ties(), OTHER_TIES)
     axis = axis_of(x, dim)
-    places = places_in_order(cx, x, axis, count, descending, kind)
+    places = _places_in_order(cx, x, axis, count, kind)
     value = lambda at: x.at(replaced(at, axis, Indirect(places.at(at), x.sizes[axis])))
     return cx.map(places.sizes, value, x.dtype), places
 
@@ -71,8 +67,8 @@ def sort(
         radix_from = sort_order.radix_sort_length()
     is_parallel = radix_from is not None and cx.hint(length) >= radix_from
     require(not is_parallel or cx.target.threads <= MAX_SERIAL_RADIX_THREADS, "ATen shares this row among its threads")
-    kind = Sort(Ties.STABLE) if stable else Sort(Ties.SORT, radix_from)
-    return _in_order(cx, x, dim, length, descending, kind)
+    kind = Sort(Ties.STABLE, descending) if stable else Sort(Ties.SORT, descending, radix_from)
+    return _in_order(cx, x, dim, length, kind)
 
 
 @lowers(aten.topk.default)
@@ -84,7 +80,7 @@ def topk(
     length = x.sizes[axis_of(x, dim)]
     if not at_most(count, length):
         cx.check(lambda: element(count, torch.int64) <= element(length, torch.int64))
-    return _in_order(cx, x, dim, count, largest, Sort(Ties.TOPK if sorted else Ties.UNSORTED_TOPK))
+    return _in_order(cx, x, dim, count, Sort(Ties.TOPK if sorted else Ties.UNSORTED_TOPK, largest))
 
 
 @lowers(aten.histc.default)
