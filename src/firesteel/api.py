@@ -84,7 +84,7 @@ def compile(  # type: ignore[misc]
         mode: As torch.compile takes it. "max-autotune" times several schedules for each GEMM.
         options: Any of the other arguments by name. Inductor's own options are ignored, with one notice.
         disable: Return `model` as it is.
-        recompile_limit: How many variants of one segment of code to compile before new ones run eagerly.
+        recompile_limit: How many graphs of one segment of code any one cause may lead to. New ones then run eagerly.
         freeze: Treat the weights as constants, which are folded and prepacked. For inference only.
         dtype: Compute in this floating-point type. Inputs and outputs keep theirs.
         quantize: Multiply in "int8", with weights of that type or of "int4". It implies `freeze`.

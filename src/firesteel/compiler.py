@@ -100,12 +100,12 @@ class Compiler:
         from firesteel.verify.attach import attach_checks, recorded_build
 
         retrace = self.retrace_state(site)
-        segment, references, rehearsal, opener = capture_segment(site.chain, inputs, retrace, recorded_build)
+        segment, references, rehearsal, opener, shared = capture_segment(site.chain, inputs, retrace, recorded_build)
         if segment.exit:  # CPython may have to take a frame over when too few frames are left to import this
             import_uninterrupted("bytecode")
         is_recompile = site.compiled > 0
         entry = cache.prepare(segment, references, opener(), site.history, is_recompile) if cache else None
-        attach_checks(segment, rehearsal, entry, self.name, self.options, self._report_distance, past)
+        attach_checks(segment, rehearsal, entry, self.name, self.options, self._report_distance, past, shared)
         return segment
 
     def retrace_state(self, site: Site) -> RetraceState:
@@ -113,7 +113,7 @@ class Compiler:
 
         reports_compiling = self.options.fullgraph or not site.chain
         module = self._module() if self._module else None
-        return RetraceState(self.options, site.history, self._split_loops, reports_compiling, module)
+        return RetraceState(self.options, site.history, self._split_loops, reports_compiling, module, site.segments)
 
     def _report_fault(self, error: Exception, call: tuple[Any, ...] | None) -> None:
         from firesteel.verify.reproducer import write_failed_compile

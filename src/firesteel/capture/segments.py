@@ -49,6 +49,7 @@ CALLS = (Op.APPLY, Op.CALL, Op.CALL_STAR)
 RACES = (LookupError, RuntimeError)  # from a container that another thread changes between two looks at it
 MOST_RACES = 3
 LABELLED_DEPTH = 16  # of the frames whose locals lend their names to sources in messages
+RECEIVER = RootSource("target").attribute("__self__")  # of a compiled method
 STEPS_BETWEEN_CHECKS = 64  # of the limits
 
 
@@ -66,6 +67,7 @@ class Captured(NamedTuple):
     references: list[Reference]
     rehearsal: Rehearsal | None
     opener: Callable[[], Opener | None]  # for the disk cache
+    shared: fx.GraphModule | None  # the graph, if its code is an earlier variant's
 
 
 def capture(chain: Sequence[Place], inputs: tuple[Any, ...], retrace: RetraceState, backend: LaterStages) -> Captured:
@@ -75,7 +77,7 @@ def capture(chain: Sequence[Place], inputs: tuple[Any, ...], retrace: RetraceSta
         try:
             segment, env = attempt.run(), attempt.tracer.env
             opener = partial(write_opener, segment, attempt.parameters, list(env.guards.values()))
-            return Captured(segment, list(env.references.values()), attempt.rehearsal, opener)
+            return Captured(segment, list(env.references.values()), attempt.rehearsal, opener, attempt.shared)
         except Restart:
             continue
         except FiresteelError:
@@ -117,6 +119,7 @@ class TraceAttempt:
         self.is_call: list[bool] = []
         self.is_tracing = True  # until the back end is called
         self.rehearsal: Rehearsal | None = None
+        self.shared: fx.GraphModule | None = None
         if chain:
             self._enter_chain(chain, inputs[0])
         else:
@@ -152,7 +155,7 @@ class TraceAttempt:
         if not frame.is_own:
             self.first_code = code if self.given else self.first_code or code
             for name, value in zip(frame.listing.slot_names, frame.slots, strict=True):
-                if type(value) is Known and is_input(value.source):
+                if type(value) is Known and (is_input(value.source) or value.source == RECEIVER):
                     self.labels.setdefault(value.source.text, name)
 
     # Tracing
@@ -332,6 +335,8 @@ class TraceAttempt:
             segment.use_table(GuardTable(loop, made.rows))
         if graph is not None:
             segment.use(graph.compiled)
+            segment.graph_key, self.shared = graph.sharing
+            segment.shares_graph = self.shared is not None
         segment.gain = estimate_gain(self.tracer.graph.ops if graph else (), writer.outputs, self.tracer.step)
         if exit is None and not self.given and segment.gain < (0 if graph is None else -SEGMENT):
             events.too_small(has_graph=graph is not None)

@@ -129,6 +129,8 @@ def graph_captured(module: fx.GraphModule) -> None:
 def segment_made(segment: Segment, original: CodeType | None, writes: Iterable[str]) -> None:
     """Report a new segment, the user's code in which it starts, and the statements that it replays."""
     count("segments")
+    if segment.shares_graph:
+        count("graphs_shared")
     log("guards", lambda: segment.guards.listing(verbose=False))
     log("verbose_guards", lambda: segment.guards.listing(verbose=True))
     log("bytecode", lambda: listings.replacement(original, segment.source))
@@ -171,6 +173,11 @@ def recompiling(name: str, misses: Sequence[tuple[Segment, int]], inputs: tuple[
         log("recompiles_verbose", lambda: f"Recompiling {name}, because a guard failed in each variant.{each}")
     for journal in journals:
         journal.recompiles.append(Recompile(name, nearest))
+
+
+def limit_needed(limit: int) -> None:
+    for journal in journals:
+        journal.recompile_limit = max(journal.recompile_limit, limit)
 
 
 def left_to_aten(operator: str, reason: str, stack: Stack) -> None:

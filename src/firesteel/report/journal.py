@@ -119,15 +119,11 @@ class Journal:
     hints: list[str] = field(default_factory=list)  # the other texts of perf_hints, and our warnings
     spans: list[Span] = field(default_factory=list)
     traced: set[tuple[str, int]] = field(default_factory=set)  # files and line numbers
+    recompile_limit: int = 1  # the least that lets every variant so far be compiled
 
     @property
     def compile_seconds(self) -> float:
         return sum(compilation.seconds for compilation in self.compilations)
-
-    @property
-    def recompile_limit(self) -> int:
-        """The least limit that lets every variant so far be compiled."""
-        return 1 + max((compilation.version for compilation in self.compilations), default=0)
 
 
 journals: list[Journal] = []  # those that are being kept now; nearly always none

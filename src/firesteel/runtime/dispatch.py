@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ from firesteel.report import events
 from firesteel.report.counters import count
 from firesteel.report.journal import Break, journals
 from firesteel.report.logs import log
-from firesteel.runtime import payoff
+from firesteel.runtime import payoff, recompiles
 from firesteel.runtime.compile_lock import with_compile_lock
 from firesteel.runtime.cpu.pools import round_ends, trim
 from firesteel.runtime.history import History
@@ -25,14 +25,12 @@ from firesteel.runtime.recovery import shielded
 from firesteel.runtime.segment import PASSED, SOME_GUARD, Action, FirstCall, PastCall, Place, Record, Segment
 from firesteel.runtime.trampoline import Trampoline
 from firesteel.runtime.transactions.rollback import Escaping
-from firesteel.support.lines import format_stack
 from firesteel.torch_api.autograd import has_saved_tensor_hooks
 from firesteel.torch_api.overrides import users_mode_count, with_modes_aside
 from firesteel.torch_api.thread_modes import ThreadModes
 
 if TYPE_CHECKING:
     from firesteel.compiler import Compiler
-    from firesteel.guards.guard_map import GuardNote
 
 # Past either of these, a segment is no longer given frames whose places repeat.
 MANY_SITES = 48
@@ -54,7 +52,8 @@ class Site:
     segments: tuple[Segment, ...] = ()  # last used first; replaced whole, by `change`
     compiled: int = 0
     history: History = field(default_factory=History)
-    failures: dict[object, list[GuardNote]] = field(default_factory=dict)  # those that led to recompiles, by subject
+    cause: Hashable = None  # of the variant that is being compiled
+    is_full: bool = False  # it has reached the limit, and the user has been told
     rest: int = 0  # how many misses are not sent to the background, after the next that it cannot help
     resting: int = 0  # how many such are left
 
@@ -194,7 +193,7 @@ class Dispatcher:
                     misses.add(segment)
             if made == MOST_ATTEMPTS:
                 break
-            if self._is_full(site) and not any(segment.is_dead for segment in site.segments):
+            if site.is_full and not any(segment.is_dead for segment in site.segments):
                 return None, None
             if self.options.background and ThreadModes.can_move():
                 return self._defer(site, inputs, misses)
@@ -206,22 +205,21 @@ class Dispatcher:
             errors.report_fault(errors.CompilerError(f"A guard of {self.name} fails as soon as it is made: {failed}"))
         return None, None
 
-    def _is_full(self, site: Site) -> bool:
-        return site.compiled >= self.options.recompile_limit and self._warned
+    def _compile(self, site: Site, inputs: tuple[Any, ...], past: PastCall | None = None) -> Segment:
+        cause = site.cause
+        segment = self.compiler.segment_for(site, inputs, past)
+        segment.cause = cause
+        site.compiled += 1
+        return segment
 
     def _extend(self, site: Site, inputs: tuple[Any, ...], misses: set[Segment | None]) -> int | None:
         """Compile a segment, unless another thread just has. Return how many were made, or None if none may be."""
-
-        def add() -> None:
-            segment = self.compiler.segment_for(site, inputs)
-            site.compiled += 1
-            _put_first(site, segment)
 
         if not misses.issuperset(site.segments):
             return 0
         if not (self._stance_allows_compiling(site, inputs) and self._may_compile(site, inputs)):
             return None
-        shielded(add)
+        shielded(lambda: _put_first(site, self._compile(site, inputs)))
         return 1
 
     def _defer(self, site: Site, inputs: tuple[Any, ...], misses: set[Segment | None]) -> tuple[Any, Any]:
@@ -237,8 +235,7 @@ class Dispatcher:
         served = next((each for each in self._candidates(site) if each.probe(past.inputs) == PASSED), None)
         try:
             if served is None and self._may_compile(site, past.inputs):
-                segment = self.compiler.segment_for(site, past.inputs, past)
-                site.compiled += 1
+                segment = self._compile(site, past.inputs, past)
                 # It goes last, so that a call and its repeat in a checkpoint meet the same segment.
                 site.change(lambda segments: tuple(sorted((*segments, segment), key=lambda each: each.is_fallback)))
             elif served is not None and served in misses:
@@ -251,7 +248,7 @@ class Dispatcher:
     def _candidates(self, site: Site) -> Iterator[Segment]:
         """Yield the site's segments, and then its siblings'. Guards alone decide whether a segment applies."""
         yield from site.segments
-        if site.compiled >= self.options.recompile_limit:
+        if site.is_full:
             return
         siblings = [each for each in _all() if each.family == self.family and each.options == self.options]
         theirs = [other.sites[site.chain] for other in siblings if other is not self and site.chain in other.sites]
@@ -262,15 +259,15 @@ class Dispatcher:
         dead = {segment for segment in site.segments if segment.is_dead}
         site.change(lambda segments: tuple(segment for segment in segments if segment not in dead))
         site.compiled = max(site.compiled - len(dead), 0)
-        if self._is_full(site):
+        if site.is_full and not dead:
             return False
-        misses = [(segment, segment.probe(inputs)) for segment in site.segments]
-        failed = misses[0][0].guards.get(misses[0][1]) if misses else None
-        if failed is not None:
-            site.failures.setdefault((failed.subject, failed.cause[-1:]), []).append(failed)
-        if site.compiled >= self.options.recompile_limit:
-            self._report_limit(site)
+        site.is_full = False
+        misses = [recompiles.Miss(segment, segment.probe(inputs)) for segment in site.segments]
+        site.cause = recompiles.nearest(misses).cause if misses else None
+        if (needed := recompiles.least_limit(site.segments, site.compiled, site.cause)) > self.options.recompile_limit:
+            self._report_limit(site, recompiles.explain_limit(self.name, self.options, misses, inputs))
             return False
+        events.limit_needed(needed)
         if misses:
             events.recompiling(self.name, misses, inputs, site)
         return True
@@ -287,15 +284,13 @@ class Dispatcher:
             return False
         return _stance not in ("eager_on_recompile", "force_eager")
 
-    def _report_limit(self, site: Site) -> None:
-        text = f"{self.name} has reached recompile_limit={self.options.recompile_limit}."
-        if site.failures:
-            culprit = max(site.failures.values(), key=len)[-1]
-            text += f" The guard that keeps failing: {culprit.text}\n{format_stack(culprit.cause[-1:])}".rstrip()
+    def _report_limit(self, site: Site, text: str) -> None:
         if self.options.fullgraph:
             raise errors.RecompileLimitError(text)
-        self._warned = True
-        errors.warn(f"{text}\nNew variants run eagerly.")
+        site.is_full = True
+        if not self._warned:
+            self._warned = True
+            errors.warn(f"{text}\nNew variants run eagerly.")
 
 
 def _put_first(site: Site, segment: Segment) -> Segment:

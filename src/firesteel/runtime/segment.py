@@ -16,7 +16,7 @@ from __future__ import annotations
 import enum
 import math
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from types import CodeType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -85,6 +85,15 @@ class Rehearsal:
     depends_on_compiling: bool  # the program was told that it is being compiled, as real Python will not be
 
 
+@record
+class GraphKey:
+    """What a later variant's graph must be, for it to share this one's code."""
+
+    digest: str
+    relations: tuple[Any, ...]  # between its symbols, that compiling it has assumed
+    held: tuple[object, ...]  # the objects whose addresses went into the digest
+
+
 class FirstCall:
     """The outcome of a call that CPython is to run under watch: its segment is unchecked, or not yet compiled."""
 
@@ -116,6 +125,9 @@ class Segment:
         exec(code, self.namespace)
         self.run: Callable[..., Any] = self.namespace["segment"]
         self.graph: CompiledGraph | None = None
+        self.graph_key: GraphKey | None = None
+        self.shares_graph = False  # with an earlier variant
+        self.cause: Hashable = None  # of its being compiled, after another variant
         self.table: GuardTable | None = None
         self.is_fallback = False  # it has no guards, and leaves everything to CPython
         self.gain = math.inf  # over eager, as `capture/gain.py` estimates it

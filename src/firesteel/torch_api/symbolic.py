@@ -63,6 +63,11 @@ def original_expression(value: Any) -> Any:
     return value.node._expr
 
 
+def numbered_symbol(symbol: Any, number: int) -> Any:
+    """Make a symbol of the same kind, whose name is the same in any trace."""
+    return type(symbol)(f"symbol{number}", **symbol.assumptions0)
+
+
 def depends_on_data(value: Any) -> bool:
     """Tell whether a symbolic scalar mentions a value that was read from a tensor."""
     return any(symbol.name.startswith(("u", "zuf")) for symbol in original_expression(value).free_symbols)

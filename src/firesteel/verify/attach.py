@@ -13,6 +13,7 @@ from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.cache.segment_cache import CacheEntry
 from firesteel.runtime.segment import PastCall, Rehearsal, Segment
 from firesteel.support.records import record
+from firesteel.targets import aten
 from firesteel.verify.bisection import reproducing_crashes
 from firesteel.verify.graph_check import GraphCheck
 from firesteel.verify.python_check import PythonCheck
@@ -63,10 +64,12 @@ def attach_checks(
     options: Options,
     report_distance: Callable[[str], None],
     past: PastCall | None = None,
+    shared: fx.GraphModule | None = None,
 ) -> None:
     """Route a new segment's first calls through the checks that apply, and have it stored once it has passed them.
 
-    If it was compiled for a `past` call, make the checks that this allows now.
+    If it was compiled for a `past` call, make the checks that this allows now. If its graph is `shared` with another
+    variant, that one answers for the code, and only capture is checked here.
     """
     state = VerificationState(segment, entry, repeats=options.verify == "always")
     graph_check = None
@@ -77,7 +80,8 @@ def attach_checks(
         if backward := unchecked.build.backward:
             state.pending[CheckKind.BACKWARD] = graph_check.watch_for_backward
             state.unverified_backward = tuple(backward)
-    python_check = rehearsal and PythonCheck(state, segment, rehearsal, graph_check, name, options)
+    reference = aten.compile_captured(shared).load() if shared and rehearsal else None
+    python_check = rehearsal and PythonCheck(state, segment, rehearsal, graph_check, name, options, reference)
     if python_check:
         state.pending[CheckKind.PYTHON] = python_check
     state.apply()

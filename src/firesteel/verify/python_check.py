@@ -25,7 +25,7 @@ from firesteel.platform import is_out_of_memory
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime import dispatch
-from firesteel.runtime.artifact import CompiledGraph
+from firesteel.runtime.artifact import CompiledGraph, Run
 from firesteel.runtime.recovery import shielded
 from firesteel.runtime.segment import SOME_GUARD, FirstCall, Rehearsal, Segment
 from firesteel.runtime.transactions.random_streams import RandomState
@@ -47,6 +47,7 @@ class PythonCheck:
     """Takes a segment's calls until one has shown that the segment does what the real Python does.
 
     `graph_check` is None if the segment has no graph, or one that runs as captured. Only capture can then be at fault.
+    So too if another variant has checked the graph: `reference` then runs it as captured, in place of its code.
     """
 
     state: VerificationState
@@ -55,6 +56,7 @@ class PythonCheck:
     graph_check: GraphCheck | None
     name: str
     options: Options
+    reference: Run | None = None
 
     def __post_init__(self) -> None:
         self._graph = self.segment.graph or CompiledGraph(lambda: ())
@@ -98,7 +100,7 @@ class PythonCheck:
         if not RandomState(self._graph.streams, operands).can_be_replayed:
             return None
         comparator = Comparator(coarsest(getattr(each, "dtype", None) for each in operands))
-        return RepeatableCall(self._graph, operands, self._graph.run, comparator, taped=False)
+        return RepeatableCall(self._graph, operands, self.reference or self._graph.run, comparator, taped=False)
 
     def passed(self) -> None:
         count("segments_verified")

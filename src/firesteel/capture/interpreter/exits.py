@@ -12,6 +12,7 @@ from firesteel.capture.interpreter.values import Const, Value, Virtual, new_tupl
 from firesteel.guards.sources import Source
 from firesteel.options import Options
 from firesteel.runtime.history import History
+from firesteel.runtime.segment import Segment
 from firesteel.support.lines import Stack
 
 
@@ -114,6 +115,7 @@ class RetraceState:
     split_loops: dict[LoopKey, SideExit]  # the exit at the header of each loop that is too long to unroll
     compiling: bool  # what `torch.compiler.is_compiling()` returns
     module: torch.nn.Module | None = None  # the one that the user compiled, if its parameters need their names
+    variants: tuple[Segment, ...] = ()  # those that the site has already
     asked_compiling: bool = False
     stop: SideExit | None = None
     stop_step: int = -1  # the segment ends before this step

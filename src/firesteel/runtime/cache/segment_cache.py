@@ -69,6 +69,7 @@ class StoredSegment(NamedTuple):
     history: bytes  # the sizes and numbers that its site had seen
     is_recompile: bool
     gain: float
+    shares_graph: bool
     unverified: tuple[str, ...] = ()  # backward graphs that the process which stored them never ran
 
 
@@ -213,7 +214,7 @@ class SegmentCache:
                 artifact = artifact.with_weights(weights, checksums) if weights else artifact
                 overrides = dict.fromkeys(entry.unverified, partial(self._recall, weakref.ref(segment), variant))
                 segment.use(CompiledGraph(artifact.load(overrides), artifact))
-            segment.gain = entry.gain
+            segment.gain, segment.shares_graph = entry.gain, entry.shares_graph
             if entry.table:
                 segment.use_table(entry.table)
         except synchronous(Exception) as error:  # it links to something that this installation lacks, say
@@ -250,7 +251,8 @@ class SegmentCache:
             return None
         variant = digest(self.key, self.options, segment.source, program.references, segment.exit)
         has_graph, seen = bool(segment.graph), history.dumps()
-        entry = StoredSegment(program, segment.exit, segment.table, has_graph, seen, is_recompile, segment.gain)
+        facts = is_recompile, segment.gain, segment.shares_graph
+        entry = StoredSegment(program, segment.exit, segment.table, has_graph, seen, *facts)
         sealed = Sealed(opening, opener.literals) if opener and opening else None
         key = digest(variant, opener.secret) if opener else variant
         artifact, checksums = (segment.graph.artifact, segment.graph.checksums) if segment.graph else (None, ())

@@ -194,6 +194,10 @@ class InputFakes:
         """List the relations between symbols that operations have relied on, in order."""
         return [guard.expr for guard in self.env.guards] if self.mode.has_symbols else []
 
+    def holds(self, relation: Any) -> bool:
+        """Tell whether a relation is true of the traced call, and assume so from now on."""
+        return bool(self.env.evaluate_expr(relation))
+
     def bounds(self, symbol: Any) -> tuple[int | None, int | None]:
         limits = self.env.var_to_range[symbol]
         lower, upper = (int(limit) if limit.is_Integer else None for limit in (limits.lower, limits.upper))

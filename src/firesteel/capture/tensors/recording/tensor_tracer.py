@@ -19,6 +19,7 @@ from firesteel.capture.tensors.recording.dynamism import is_weight
 from firesteel.capture.tensors.recording.graph_inputs import INT64, GraphInput, GraphInputs
 from firesteel.capture.tensors.recording.op_recorder import OpRecorder
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, build_graph, live_ops
+from firesteel.capture.tensors.recording.shared_graphs import GraphIdentity, Sharing
 from firesteel.guards.helpers import Samples, are_as_frozen, are_disjoint, flushes_denormals
 from firesteel.guards.kinds import (
     Between,
@@ -51,6 +52,7 @@ _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 class GraphCall(NamedTuple):
     compiled: CompiledGraph
     inputs: list[Source]
+    sharing: Sharing
 
 
 class TensorRecorder(OpRecorder):
@@ -98,28 +100,31 @@ class TensorRecorder(OpRecorder):
             tracked = tuple(op for op in tensors if inputs.all[op].real.requires_grad)
             ops.insert(0, RecordedOp(require_gradients, tracked, {}, None, ops[0].stack))
 
-        def compile_with(options: Options) -> CompiledGraph:
+        def compile_with(options: Options) -> tuple[CompiledGraph, Sharing]:
             with self.modes.compiling(ops, is_ours=not callable(options.backend)), inputs.single_row.unwatched():
                 module = build_graph(placeholders, *outline(ops, results, options))
                 module.meta["transformed"] = self.modes.follows_transforms
-                return backend(module, reals, options)
+                identity = GraphIdentity(inputs, module, options, self.modes.settings())
+                if borrowed := identity.borrow(self.tracer.retrace.variants):
+                    return borrowed
+                return backend(module, reals, options), identity.once_compiled()
 
         if self.modes.follows_transforms:
             self._require_transformable(ops, results, tensors)
 
         eager = dataclasses.replace(options, backend="eager", quantize=None, exclude=())
-        compiled = compile_with(eager if self.needs_eager else options)
+        compiled, sharing = compile_with(eager if self.needs_eager else options)
         if compiled.written and not self.needs_eager:
             written = [op for position, op in enumerate(tensors) if position in compiled.written]
             others = [op for position, op in enumerate(tensors) if position not in compiled.written]
             if not _guard_overlap(inputs, written, others):
                 self.needs_eager = True
-                compiled = compile_with(eager)
+                compiled, sharing = compile_with(eager)
         if compiled.frozen:
             _guard_frozen(inputs, [placeholders[position] for position in sorted(compiled.frozen)])
         for postcondition in self.postconditions:
             postcondition()
-        return GraphCall(compiled, [inputs.all[op].source for op in placeholders])
+        return GraphCall(compiled, [inputs.all[op].source for op in placeholders], sharing)
 
     def _require_transformable(self, ops: list[RecordedOp], results: list[RecordedOp], given: list[RecordedOp]) -> None:
         """A graph under transforms is called in several ways, so it must do no more than compute new tensors."""

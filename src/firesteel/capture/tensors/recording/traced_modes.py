@@ -79,6 +79,10 @@ class TracedModes:
                 self.env.guard(kind(source, self.env.refer_to(found)))
         return self._initial[key]
 
+    def settings(self) -> list[str]:
+        """List all that the trace has read of the state at its start."""
+        return sorted(f"{id(reader)} {args!r} {found!r}" for (reader, *args), found in self._initial.items())
+
     def read(self, reader: Callable[..., Any], *args: Any) -> Any:
         key = (reader, *args)
         return self.changed[key] if key in self.changed else self.initial(*key)
