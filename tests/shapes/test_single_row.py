@@ -1,4 +1,4 @@
-"""Under `dynamic=True` one graph serves one row and several, unless the program can tell that from eager."""
+"""A symbolic batch size may be 1, unless the program could tell that from eager."""
 
 import warnings
 
@@ -95,6 +95,22 @@ def test_one_graph_serves_one_row_and_several(name, rows):
 @pytest.mark.parametrize("name", APART)
 def test_one_row_gets_its_own_code_where_eager_treats_it_apart(name, rows):
     assert counts_of(APART[name], rows, backend="eager", verify="never")["segments"] > 1
+
+
+def test_a_batch_size_that_has_changed_may_be_one():
+    def scenario(compile):
+        fast = compile(lambda x, scale: x.softmax(-1) * scale)
+        return [fast(torch.randn(rows, 4), scale) for rows, scale in [(3, 1), (2, 1), (1, 1), (1, 0.5), (5, 0.5)]]
+
+    assert agree(scenario, backend="eager", fullgraph=True)["graphs"] == 3
+
+
+def test_one_query_keeps_the_kernel_for_decoding():
+    def scenario(compile):
+        fast = compile(lambda query: F.scaled_dot_product_attention(query[None, None], W[None, None], W[None, None]))
+        return [fast(torch.randn(rows, 6)) for rows in (3, 1)]
+
+    assert agree(scenario, backend="eager", dynamic=True, fullgraph=True)["graphs"] == 2
 
 
 def test_one_row_may_be_broadcast_after_it_was_a_batch():

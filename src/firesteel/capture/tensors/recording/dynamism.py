@@ -62,18 +62,10 @@ class Dynamism:
                     _include(self.history.changing_sizes, *(size for size in sizes if size > 1))
         if not dynamic or source.text in self.pinned:
             return {}
-        # Sizes 0 and 1 stay static, since broadcasting and contiguity treat them apart.
-        return {dim: marks.get(dim, (None, None)) for dim in sorted(dynamic - static_marks(tensor)) if shape[dim] > 1}
-
-    def may_be_a_batch(self, tensor: torch.Tensor, source: Source) -> bool:
-        """Tell whether the leading dimension may get a symbol that stands for 1 too."""
-        if not (self.choice and tensor.ndim and tensor.numel()) or is_weight(tensor, source):
-            return False
-        if source.text in self.pinned or 0 in static_marks(tensor):
-            return False
-        # A single row is traced as two, which must not overlap.
-        sizes, strides = tensor.shape, tensor.stride()
-        return sizes[0] > 1 or strides[0] >= max((last_offset(sizes, strides) + 1, *strides))
+        # Sizes 0 and 1 stay static, since broadcasting and contiguity treat them apart. See `single_row.py` for a batch.
+        chosen = sorted(dynamic - static_marks(tensor))
+        is_open = lambda dim: shape[dim] > 1 or (dim == 0 and may_be_a_batch(tensor, source))
+        return {dim: marks.get(dim, (None, None)) for dim in chosen if is_open(dim)}
 
     def is_stable(self, weight: torch.Tensor, source: Source) -> bool:
         """Return False once a weight has been replaced or written so often that freezing it is a waste."""
@@ -142,6 +134,14 @@ def is_weight(tensor: object, source: Source) -> bool:
         case ItemSource(AttrSource(wrapper, "__dict__")) if wrapper.mentions("_parameters"):
             return True
     return isinstance(tensor, torch.nn.Parameter) or source.mentions("_buffers", "_packed_params")
+
+
+def may_be_a_batch(tensor: torch.Tensor, source: Source) -> bool:
+    """Tell whether a symbol for the leading dimension may stand for 1 too."""
+    if not tensor.numel() or is_weight(tensor, source):
+        return False
+    sizes, strides = tensor.shape, tensor.stride()  # a single row is traced as two, which must not overlap
+    return sizes[0] > 1 or strides[0] >= max((last_offset(sizes, strides) + 1, *strides))
 
 
 def _is_in_a_record(source: Source) -> bool:

@@ -13,7 +13,7 @@ from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython
 from firesteel.capture.interpreter.tracer import Tracer
 from firesteel.capture.interpreter.values import Known
 from firesteel.capture.tensors.recording.call_cache import CallCache
-from firesteel.capture.tensors.recording.dynamism import Dynamism, KeepsChanging, is_weight
+from firesteel.capture.tensors.recording.dynamism import Dynamism, KeepsChanging, is_weight, may_be_a_batch
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, scalars_in
 from firesteel.capture.tensors.recording.single_row import SingleRow
 from firesteel.guards.kinds import Equals, Guard, Identical, Truth
@@ -143,10 +143,7 @@ class GraphInputs:
 
     def _sizes(self, value: Known) -> list[Any]:
         sizes: list[Any] = list(value.obj.shape)
-        dynamic = self.dynamism.dimensions(value.obj, value.source)
-        if is_batch := self.dynamism.may_be_a_batch(value.obj, value.source):
-            dynamic = {0: (None, None)} | dynamic
-        if dynamic:
+        if dynamic := self.dynamism.dimensions(value.obj, value.source):
             family = self.dynamism.family(value.obj, value.source)
             for dim, (least, greatest) in dynamic.items():
                 key = (family or value.source, dim, sizes[dim])
@@ -154,7 +151,8 @@ class GraphInputs:
                 if source.text in self.dynamism.pinned:
                     continue
                 if key not in self._families:
-                    rows = self.single_row.size_symbol(sizes[0]) if is_batch and dim == 0 else None
+                    is_batch = dim == 0 and may_be_a_batch(value.obj, value.source)
+                    rows = self.single_row.size_symbol(sizes[0]) if is_batch else None
                     if rows is None and sizes[dim] == 1:
                         continue
                     symbol = self.fakes.size(sizes[dim]) if rows is None else rows

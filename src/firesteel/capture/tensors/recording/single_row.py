@@ -117,6 +117,10 @@ class SingleRow:
         if not self._concerns(call):
             yield results
             return
+        if name == "scaled_dot_product_attention" and self._has_one_query(operands[0]):
+            self.rule_out("attention has a faster kernel for one query")
+            yield results
+            return
         noted = [self._differing.get(id(each), (None, _Difference()))[1] for each in operands]
         key = self._cache.key(*call, operands, *context, *(str(each.strides) for each in noted))
         shadow = None if key in self._verdicts else self._run(name, run, call, operands)  # first: `t_` changes a fake
@@ -149,6 +153,10 @@ class SingleRow:
         given = list(leaves(call))
         scalars = (scalar for each in given for scalar in scalars_in(each))
         return any(map(self._sizes.occurs_in, scalars)) or any(id(each) in self._differing for each in given)
+
+    def _has_one_query(self, query: Tensor) -> bool:
+        assert self._sizes is not None
+        return any(type(size) is not int and _equal(self._sizes.at_one(size), 1) for size in query.shape[-2:-1])
 
     def _run(self, name: str, run: Callable[..., Any], call: Any, operands: Sequence[Tensor]) -> _Shadow | None:
         assert self._sizes is not None
