@@ -62,7 +62,7 @@ class Dynamism:
                     _include(self.history.changing_sizes, *(size for size in sizes if size > 1))
         if not dynamic or source.text in self.pinned:
             return {}
-        # Sizes 0 and 1 stay static, since broadcasting and contiguity treat them apart. See `single_row.py` for a batch.
+        # Sizes 0 and 1 stay static, since broadcasting and contiguity treat them apart. But see `single_row.py`.
         chosen = sorted(dynamic - static_marks(tensor))
         is_open = lambda dim: shape[dim] > 1 or (dim == 0 and may_be_a_batch(tensor, source))
         return {dim: marks.get(dim, (None, None)) for dim in chosen if is_open(dim)}
