@@ -92,17 +92,33 @@ def test_a_finite_mask_hides_only_beside_a_higher_term():
     torch.testing.assert_close(compiled(*args), attend(*args))
 
 
+@pytest.mark.parametrize("adds", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_soft_cap_keeps_the_skipping(adds):
+    def attend(q, k, v, shown):
+        scores = (q @ k.mT / 9).tanh() * 3
+        return (scores + torch.where(shown, 0, LOWEST) if adds else scores.where(shown, -math.inf)).softmax(-1) @ v
+
+    check_training(attend, *[spoiled(1, number, documents(260)) for number in (0.0, 1.0, math.nan, math.inf)])
+
+
+def test_a_hidden_score_keeps_a_derivative_that_is_nan():
+    attend = lambda q, k, v, shown: (q @ k.mT + 50).sqrt().where(shown, -math.inf).softmax(-1) @ v
+    hard = [each.abs() for each in heads(20, 20)]
+    hard[0][0, 0, 0, 0], hard[1][0, 0, 19, 0] = 100, -100
+    check_training(attend, (*heads(20, 20), window(20, 20)), (*hard, window(20, 20)), skips=False)
+
+
 DROPOUTS = {
     "causal": lambda q, k, v, shown: F.scaled_dot_product_attention(q, k, v, dropout_p=0.3, is_causal=True),
     "masked": lambda q, k, v, shown: F.scaled_dot_product_attention(q, k, v, shown, dropout_p=0.1),
-    "capped": lambda q, k, v, shown: F.dropout(((q @ k.mT / 9).tanh() * 3 + shown * 2.0).softmax(-1), 0.5) @ v,
+    "capped": lambda q, k, v, shown: F.dropout(((q @ k.mT / 9).tanh() * 3 - ~shown * 1e9).softmax(-1), 0.5) @ v,
 }
 
 
 @pytest.mark.parametrize("name", DROPOUTS)
 def test_dropout_has_eager_s_bits(name):
     calls = [spoiled(2, number, window(260, 260)) for number in (0.0, 1.0, math.nan)]
-    check_training(DROPOUTS[name], *calls, skips=name == "masked")
+    check_training(DROPOUTS[name], *calls, skips=name != "causal")
 
 
 @pytest.mark.slow

@@ -85,7 +85,7 @@ def _logsumexps(scores: Node, value_gemm: Node) -> list[Node]:
 
 def _may_hide_rows(scores: Scores, known: AffineAnalysis) -> bool:
     """A row that finite numbers hide whole has even weights, which one log-sum-exp is too coarse to give back."""
-    if scores.modified:
+    if scores.modified and scores.slope is None:
         return True
     if all(mask.fill == -math.inf for mask in scores.masks):
         return False
@@ -126,6 +126,8 @@ def _fuse(builder: GraphBuilder, softmax: Node, scores: Scores, weights: Weights
             steps |= {"keep": builder.reshape(dropout.keep, sizes), "gain": dropout.gain}
         if scores.modified:
             steps |= {"dots": scores.score_gemm, "modified": builder.reshape(scores.modified, sizes)}
+        if scores.slope is not None:
+            steps["slope"] = scores.slope
         attention = builder.call(
             attend,
             *operands,
@@ -146,7 +148,7 @@ def _fuse(builder: GraphBuilder, softmax: Node, scores: Scores, weights: Weights
 def _is_causal(known: AffineAnalysis, mask: Mask) -> bool:
     if mask.fill is not None:
         return known.is_causal(mask.values, inverted=mask.hides)
-    is_where = op_name(mask.values) == "where" and known_number(mask.values.args[1]) == 0
+    is_where = mask.factor > 0 and op_name(mask.values) == "where" and known_number(mask.values.args[1]) == 0
     return is_where and known.is_causal(mask.values.args[0])
 
 

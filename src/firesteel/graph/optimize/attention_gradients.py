@@ -18,13 +18,15 @@ from firesteel.runtime.ops.attention import attend_backward
 from firesteel.support.fx_nodes import args_of, operand, tensor_of, value_of
 
 aten = torch.ops.aten
+_AFTER_LINEAR_STEPS = (aten.bmm.default, aten.tanh_backward.default)
 
 
 class Gradients(NamedTuple):
     first: Node  # the earliest node that reads `given`
     given: Node  # of the result
     found: dict[int, Node]  # of the query, the transposed key and the value, as far as they are needed
-    of_scores: Node  # of what the softmax reads
+    modified: Node  # the last step of the scores that the kernel does not know
+    of_modified: Node
     of_dots: Node  # of the first GEMM
 
 
@@ -48,7 +50,13 @@ def match_gradients(scores: Scores, softmax: Node, weights: Weights) -> Gradient
         if of_weights.target is not aten.mul.Tensor or of_weights.args[1] is not dropout.noise:
             return None
         of_weights = _source(operand(of_weights))
-    of_dots = _through_any_steps(of_scores) if scores.modified else _through_linear_steps(of_scores, scores.scale)
+    if scores.modified and scores.slope is None:  # a hidden score's derivative may be NaN, so masks are steps too
+        modified, of_modified = operand(softmax), of_scores
+    elif of_linear := _through_linear_steps(of_scores, scores.scale):
+        modified, of_modified = scores.modified or score_gemm, of_linear
+    else:
+        return None
+    of_dots = _through_any_steps(of_modified) if scores.modified else of_modified
     if of_dots is None or not _multiplies(of_weights, 1, operand(value_gemm, 1)):
         return None
     given = operand(of_weights)
@@ -62,7 +70,7 @@ def match_gradients(scores: Scores, softmax: Node, weights: Weights) -> Gradient
     }
     if not set(of_dots.users) <= set(found.values()) or len(set(found.values())) < len(found):
         return None
-    return Gradients(min([of_weights, *found.values()]), given, found, of_scores, of_dots)
+    return Gradients(min([of_weights, *found.values()]), given, found, modified, of_modified, of_dots)
 
 
 def _source(node: Node) -> Node:
@@ -73,7 +81,7 @@ def _source(node: Node) -> Node:
 
 def _through_linear_steps(gradient: Node, scale: float) -> Node | None:
     factor = 1.0
-    while len(gradient.users) == 1 and (user := next(iter(gradient.users))).target is not aten.bmm.default:
+    while len(gradient.users) == 1 and (user := next(iter(gradient.users))).target not in _AFTER_LINEAR_STEPS:
         if op_name(user) in ("mul", "div") and user.args[0] is gradient and (number := known_number(user.args[1])):
             factor = factor * number if op_name(user) == "mul" else factor / number
         elif not passes_through(user) and op_name(user) not in ("masked_fill", "where"):
@@ -128,20 +136,18 @@ def _renew(builder: GraphBuilder, nodes: list[Node]) -> None:
 
 
 def _recomputed(builder: GraphBuilder, attention: Node, softmax: Node, gradients: Gradients) -> dict[str, Any]:
-    """Copy all steps from the first GEMM to its gradient into the backward pass, so that none of them is saved.
-
-    Masks count as modifying steps here. No block could be skipped, since a hidden score's derivative may be NaN.
-    """
+    """Copy all steps from the first GEMM to its gradient into the backward pass, so that none of them is saved."""
     dots = named_arguments(attention)["dots"]
     forward = {*steps_between(dots, operand(softmax)), softmax}
     is_copied = lambda node: node >= gradients.first or storage_owner(node) in forward or node in forward
     sources = lambda node: [] if node is dots else filter(is_copied, node.all_input_nodes)
     # Without the alias, CSE would take the forward GEMM for its copy.
     copies = {operand(dots): builder.call(aten.alias.default, operand(dots))}
-    for node in ancestors([operand(softmax), gradients.of_dots], operands=sources):
+    for node in ancestors([gradients.modified, gradients.of_dots], operands=sources):
         args, kwargs = map_arg((node.args, node.kwargs), lambda each: copies.get(each, each))
         copies[node] = builder.add(node.target, args, kwargs, value_of(node))
     sizes = [*tensor_of(operand(attention)).shape[:2], *tensor_of(dots).shape[1:]]
-    modified, grad_dots = (builder.reshape(copies[each], sizes) for each in (operand(softmax), gradients.of_dots))
-    steps = {"dots": copies[dots], "modified": modified, "grad_modified": copies[gradients.of_scores]}
-    return {"scale": 1.0, "attn_mask": None, "visible": None, "grad_dots": grad_dots, **steps}
+    modified, grad_dots = (builder.reshape(copies[each], sizes) for each in (gradients.modified, gradients.of_dots))
+    steps = {"dots": copies[dots], "modified": modified, "grad_modified": copies[gradients.of_modified]}
+    unmasked = {} if "slope" in attention.kwargs else {"scale": 1.0, "attn_mask": None, "visible": None}
+    return {"grad_dots": grad_dots, **steps, **unmasked}

@@ -45,8 +45,9 @@ def simplify_attention_operands(builder: GraphBuilder) -> None:
         filled = functools.cache(lambda visible, fill: _reduced_condition(builder, known, visible, fill))
         for node in masked:
             visible = node.kwargs.get("visible")
-            if "modified" in node.kwargs and not (visible and node.kwargs["fill"] == -math.inf):
-                continue  # such a score has no bound, so only -inf in its place is sure to hide it
+            is_unbounded = "modified" in node.kwargs and "slope" not in node.kwargs
+            if is_unbounded and not (visible and node.kwargs["fill"] == -math.inf):
+                continue  # only -inf in its place is sure to hide such a score
             if is_tensor(visible):
                 reduced = filled(visible, node.kwargs["fill"])
                 if reduced.fill is None or _spans_the_scores(node, visible):
@@ -174,7 +175,8 @@ def _conjuncts(condition: Node) -> Iterator[Node]:
 
 def known_number(argument: Any) -> float | None:
     """Return the one number that an argument holds, if that is known."""
-    if is_tensor(argument) and op_name(argument) in aten_properties.FILLED_FACTORIES and tensor_of(argument).ndim == 0:
+    is_scalar = is_tensor(argument) and tensor_of(argument).ndim == 0
+    if is_scalar and op_name(argument) in (*aten_properties.FILLED_FACTORIES, "_to_copy"):  # as `vmap` wraps numbers
         number = known_number({"zeros": 0, "ones": 1}.get(op_name(argument), argument.args[-1]))
         dtype = tensor_of(argument).dtype
         with real_tensors():

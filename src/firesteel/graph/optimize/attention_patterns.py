@@ -21,6 +21,7 @@ aten = torch.ops.aten
 _GEMMS = (aten.bmm.default, aten.mm.default)
 _MAX_SCORE_STEPS = 16  # that scale and mask the scores
 _MAX_MODIFYING_STEPS = 64
+_MAX_SLOPE = 1e3
 _SCALED_MASKING_SCORE = MASKING_SCORE / 100  # a fill may be scaled down this far, and still mask
 
 
@@ -41,6 +42,7 @@ class Scores(NamedTuple):
     scale: float
     masks: list[Mask]
     modified: Node | None = None  # any function of each element of the GEMM
+    slope: float | None = None  # if known, a bound on that function's derivative. It then takes 0 to 0
 
 
 class Dropout(NamedTuple):
@@ -120,10 +122,10 @@ def _keeps_precision(step: Node, gemm: Node) -> bool:
 
 
 def match_scores(node: object, users: int = 1, depth: int = _MAX_SCORE_STEPS) -> Scores | None:
-    """Match the steps from the first GEMM to a node that has so many users."""
-    if not is_tensor(node) or len(node.users) != users:
+    """Match the steps from the first GEMM to a node that has so many readers in the forward pass."""
+    if not is_tensor(node) or len(forward_readers(node)) != users:
         return None
-    return (_match_linear(node, depth) if depth else None) or _match_modified(node)
+    return (_match_linear(node, depth) if depth and len(node.users) == users else None) or _match_modified(node)
 
 
 def _match_modified(node: Node) -> Scores | None:
@@ -133,8 +135,20 @@ def _match_modified(node: Node) -> Scores | None:
         is_closed = steps[-1] is node and all(user in steps for step in steps[:-1] for user in forward_readers(step))
         widest = max(tensor_of(step).itemsize for step in steps if tensor_of(step).is_floating_point())
         if is_closed and tensor_of(node).is_floating_point() and widest <= max(tensor_of(gemm).itemsize, 4):
-            return Scores(gemm, 1.0, [], node)
+            return Scores(gemm, 1.0, [], node, _slope(steps))
     return None
+
+
+def _slope(steps: list[Node]) -> float | None:
+    """Bound the derivative of a soft cap: factors that cannot overflow, and last a `tanh`."""
+    slope = 1.0
+    for source, step in itertools.pairwise(steps[:-1]):
+        factors = [factor for each, factor, mask in _linear_readings(step) if each is source and mask is None]
+        if not (factors or passes_through(step)) or tensor_of(step).dtype is torch.float16:
+            return None
+        if (slope := slope * abs(factors[0] if factors else 1)) > _MAX_SLOPE:
+            return None
+    return slope if op_name(steps[-1]) == "tanh" and tensor_of(steps[0]).dtype is not torch.float16 else None
 
 
 def _elementwise_sources(node: Node) -> Iterator[Node]:
@@ -184,6 +198,8 @@ def _linear_readings(node: Node) -> list[tuple[Any, float, Mask | None]]:
         return [(source, n if kind == "mul" else 1 / n, None) for source, n in numbers if n and math.isfinite(n)]
     if kind == "add" and is_tensor(args[1]) and named_arguments(node)["alpha"] == 1:
         return [(a, 1.0, Mask(b, 1.0)) for a, b in (args[:2], args[1::-1])]
+    if kind == "sub" and is_tensor(args[1]) and named_arguments(node)["alpha"] == 1:
+        return [(args[0], 1.0, Mask(args[1], -1.0))]
     if kind == "masked_fill":
         choices = [(args[0], args[1], args[2], True)]
     else:

@@ -283,6 +283,7 @@ class Attention(Contraction):
     as_written: bool = False  # or else as ATen's fused operator, which differs in where a NaN or an overflow shows
     gain: float = 1.0  # of the weights that dropout keeps
     in_parts: bool = False  # see `attend`
+    slope: float | None = None  # see `scores_of`
     hides_by_adding: bool = False
     is_prescaled: bool = False  # the callback has applied the scale
 

@@ -84,11 +84,13 @@ def scores_of(
     adds_fill: bool,
     dots: Tensor | None = None,
     modified: Tensor | None = None,
+    slope: float | None = None,
 ) -> Tensor:
     """Return `scale * query @ key.mT + attn_mask`, with `fill` in the place of what is hidden, or added to it.
 
     `modified` stands in for the product. The graph computes it element by element from `dots`, which is that product
-    in any shape. A kernel does the same to each block of its own, and so needs neither tensor.
+    in any shape. A kernel does the same to each block of its own, and so needs neither tensor. A `slope` promises
+    that this function takes 0 to 0 and is nowhere steeper, which lets a kernel skip more.
     """
     scores = (_upcast(query) @ _repeat_heads(key, query).mT if modified is None else _upcast(modified)) * scale
     scores = scores if attn_mask is None else scores + attn_mask.to(scores.dtype)

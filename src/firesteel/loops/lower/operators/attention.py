@@ -102,7 +102,8 @@ def _with_summary(cx: Context, call: _Call) -> _Call:
     if visible and kind.fill == -math.inf and _varies_by_query(visible):
         return call._replace(operands=call.operands._replace(seen=_any_in_strips(cx, visible)))
     given = [_unexpanded(each) for each in (mask, visible) if each]
-    if call.modified or not any(map(_varies_by_query, given)):  # a modified score has no bound
+    is_unbounded = call.modified is not None and kind.slope is None
+    if is_unbounded or not any(map(_varies_by_query, given)):
         return call
     sizes = cx.broadcast(given)
     is_two_valued = mask is None or _is_zero_or_hidden(mask)

@@ -129,7 +129,7 @@ class AttentionEmitter:
     @property
     def query_key_limit(self) -> float:
         """The magnitude up to which queries and keys give scores that count for nothing beside the fill."""
-        scale = max(abs(self.node.scale), SMALLEST_SCALE)
+        scale = max(abs(self.node.scale) * (self.node.slope or 1), SMALLEST_SCALE)
         gap = MASKING_GAP / 2 if self.node.hides_by_adding else softmax.SAFE_MAGNITUDE**2
         return math.sqrt(min(-self.node.fill, gap) / (4 * self.width * scale))
 
