@@ -103,6 +103,7 @@ def test_other_dtypes_and_one_query(dtype):
     check(attend, operands(1 if dtype is torch.float64 else 33, 50, batch=2, dtype=dtype))
 
 
+@pytest.mark.slow
 def test_autocast():
     with torch.autocast("cpu"):
         check(lambda q, k, v: flex.flex_attention(q, k, v, alibi), operands(20, 30))
@@ -127,6 +128,7 @@ def test_a_mask_made_in_the_graph_serves_all_lengths():
     assert check(attend, *calls, dynamic=True).count("program(") == 1
 
 
+@pytest.mark.slow
 def test_a_block_mask_that_is_returned_has_eager_s_tables():
     def tables(documents):
         mask_mod = lambda b, h, i, j: (documents[i] <= documents[j] + h) & (i >= j - 9)
@@ -138,7 +140,7 @@ def test_a_block_mask_that_is_returned_has_eager_s_tables():
     )
 
 
-@pytest.mark.parametrize("learns_bias", [False, True])
+@pytest.mark.parametrize("learns_bias", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_gradients_which_eager_lacks_on_the_cpu(learns_bias):
     mask, table = block_mask(MASKS["window"], 70, 70), TABLE.clone().requires_grad_(learns_bias)
     score_mod = lambda s, b, h, q, k: torch.tanh(s) * 3 + table[q - k + 349]

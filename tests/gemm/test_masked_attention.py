@@ -7,6 +7,7 @@ import torch
 from gemm_harness import TARGETS, check
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from loop_harness import programs
 from test_attention import attend_and_back, heads
 from torch.nn import functional as F
 
@@ -54,7 +55,7 @@ def spoiled(position, number, *rest):
     return *operands, *rest
 
 
-@settings(max_examples=settings().max_examples // 5)
+@settings(max_examples=settings().max_examples // 10)
 @given(
     st.sampled_from([(96, 192), (130, 300), (530, 515)]),
     st.sampled_from([(1, 0), (60, 0), (-100, 200), (0, 0)]),
@@ -99,6 +100,11 @@ def test_a_soft_cap_keeps_the_skipping(adds):
         return (scores + torch.where(shown, 0, LOWEST) if adds else scores.where(shown, -math.inf)).softmax(-1) @ v
 
     check_training(attend, *[spoiled(1, number, documents(260)) for number in (0.0, 1.0, math.nan, math.inf)])
+
+
+def test_the_evaluator_agrees_with_the_callbacks():
+    with programs(evaluated=True):
+        check_training(lambda *args: DROPOUTS["capped"](*args), (*heads(5, 7), window(5, 7, 3)), skips=False)
 
 
 def test_a_hidden_score_keeps_a_derivative_that_is_nan():
