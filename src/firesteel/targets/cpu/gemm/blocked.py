@@ -201,6 +201,8 @@ def emit(
                     prefetcher.urgent.edge(following, k.select(row + height < rows, block.depth, 0), STRIP, steps)
                 elif is_one_block and g.row_order is None:
                     _prefetch_rows(g, prefetcher, item, top + row, height, steps)
+                elif g.is_store_bound:
+                    _prefetch_result(g, prefetcher.urgent, item, top + row, height, block)
                 elif streams_left:
                     following = k.min(rows - row - height, STRIP)
                     _prefetch_strip(g, prefetcher.urgent, left.at(top + row + height, first), following, block)
@@ -230,6 +232,13 @@ def _prefetch_rows(
         last_line = sum(axis.left * (axis.extent - 1) for axis in plan.tap_axes if not ix.at_most(axis.left, pitch))
         start = g.left_matrix(item).start + (g.offset(top + rows, plan.row_axes, "left") + k.index(last_line))
         prefetcher.span(start, STRIP * k.index(pitch), tiles, steps)
+
+
+def _prefetch_result(
+    g: GemmEmitter, prefetcher: Prefetcher, item: IntValue, top: IntValue, rows: IntValue, block: CacheBlock
+) -> None:
+    if out := g.epilogue.destination(g.indices(item, g.coordinates(top, g.axes.rows), block.column)):
+        prefetcher.long_rows(Matrix(out, g.columns), rows, block.columns, block.depth // g.plan.microkernel.kr)
 
 
 def _grid(g: GemmEmitter, nc: IntValue) -> Grid:

@@ -22,6 +22,7 @@ from firesteel.targets.cpu.kernel import CACHE_LINE, KernelBuilder
 from firesteel.targets.cpu.vectorize.statements import Epilogue
 
 WEIGHT_READ_COST = 4  # multiply-adds that take as long as reading one weight from memory
+SHALLOW = 64  # terms of a sum
 LONG_EPILOGUE = 20  # instructions, from which two vectors at once hide the latency of its chains
 SHORT_LINE = 8  # pixels, which are not worth a loop of their own
 
@@ -56,6 +57,12 @@ class GemmEmitter:
         return not ix.at_most(
             self.tiles * self.plan.batch * self.plan.rows * width * self.dtype.itemsize, self.k.machine.l2 // 2
         )
+
+    @property
+    def is_store_bound(self) -> bool:
+        """A shallow sum spends its time storing, in pieces of rows that are too short for hardware to prefetch."""
+        is_shallow = ix.at_most(points(self.plan.axes.sums), SHALLOW) and ix.at_most(MAX_NC + 1, self.plan.columns)
+        return is_shallow and self.row_order is None and self.is_streamed(self.plan.columns)
 
     def scratch(self, rows: int, row_stride: int) -> Matrix:
         """Allocate a matrix of sums that is private to the thread."""
@@ -144,6 +151,8 @@ class GemmEmitter:
             for offset in partial_sums:
                 total += k.load(sums + position + offset, lanes)
             self.finish_vector(item, row, column + position, total, mask)
+            if self.is_store_bound and (out := self.epilogue.destination(self.indices(item, row, column + position))):
+                k.prefetch(out + self.columns)  # in the next row
 
         done: IntValue = 0
         wide = 2 * self.lanes

@@ -59,6 +59,13 @@ class Prefetcher(NamedTuple):
         pitch = block.row_stride * itemsize
         self._set(block.start, rows * pitch, b.min(step, 2 * CACHE_LINE), pitch, 2 * pitch)
 
+    def long_rows(self, block: Matrix, rows: IntValue, columns: IntValue, steps: IntValue) -> None:
+        """Give each tile one row of a block."""
+        b, itemsize = block.start.builder, block.start.dtype.itemsize
+        step = b.min(b.divide(columns * itemsize, steps // unroll_factor(b.machine)) + 1, 4 * CACHE_LINE)
+        pitch = block.row_stride * itemsize
+        self._set(block.start, rows * pitch, step, step >> 1, pitch)
+
     def edge(self, block: Matrix, rows: IntValue, columns: int, steps: IntValue) -> None:
         """Walk down the last two cache lines of a narrow block, a row in each iteration."""
         pitch = block.row_stride * block.start.dtype.itemsize
