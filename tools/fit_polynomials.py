@@ -69,6 +69,13 @@ FITS = {
         (1e-9, None),
         (8, 21),
     ),
+    "ASIN": (
+        "(asin(r) - r) / r**3, in z = r**2",
+        lambda z: (mp.asin(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z * mp.sqrt(z) / mp.asin(mp.sqrt(z)),
+        (1e-9, 0.25),
+        (4, 11),
+    ),
     "LOG_TAIL": (
         "(2 * atanh(s) / s - 2 - 2 * z / 3) / z**2, with z = s**2",
         lambda z: (2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 2 - 2 * z / 3) / z**2,

@@ -167,6 +167,29 @@ def cos(x: SSAValue) -> SSAValue:
     return _redo_large(cos, exact, x)
 
 
+def asin(x: SSAValue) -> SSAValue:
+    b, (high, low, _) = x.builder, FORMATS[x.dtype].pi
+    is_small, r, rest = _asin_parts(x)
+    large = b.fma(r, -2.0, high / 2) + b.fma(rest, -2.0, low / 2)
+    return b.elementwise("copysign", b.select(is_small, r + rest, large), x)
+
+
+def acos(x: SSAValue) -> SSAValue:
+    b, (high, low, _) = x.builder, FORMATS[x.dtype].pi
+    is_small, r, rest = _asin_parts(x)
+    angle = b.elementwise("copysign", r + rest, x)
+    large = b.select(x < 0.0, b.fma(angle, 2.0, low) + high, angle + angle)
+    return b.select(is_small, (low / 2 - angle) + high / 2, large)
+
+
+def _asin_parts(x: SSAValue) -> tuple[SSAValue, SSAValue, SSAValue]:
+    """Whether `|x| <= 1/2`; that or else the sine of half of `acos |x|`; and what its arcsine adds to it."""
+    b, is_small = x.builder, abs(x) <= 0.5
+    z = b.select(is_small, x * x, b.fma(abs(x), -0.5, 0.5))
+    r = b.select(is_small, abs(x), b.elementwise("sqrt", z))
+    return is_small, r, horner(z, polynomials.ASIN[x.dtype]) * z * r
+
+
 def atan2(y: SSAValue, x: SSAValue) -> SSAValue:
     b, form = x.builder, FORMATS[x.dtype]
     y, x = b.alike(y, x)
@@ -354,10 +377,6 @@ def _in_float64(b: IRBuilder, row: PointerValue, *, function: Callable[[SSAValue
         b.store(row + first, function(b.load(row + first, step).to(torch.float64)))
 
 
-def _other_leg(x: SSAValue) -> SSAValue:
-    return x.builder.elementwise("sqrt", x.builder.fma(-x, x, 1.0))
-
-
 def horner(x: SSAValue, coefficients: Sequence[float]) -> SSAValue:
     *lower, highest = coefficients
     result = x.builder.value(highest, x.dtype, x.lanes)
@@ -463,10 +482,8 @@ def _reduced_sin(x: SSAValue, multiple: SSAValue, shifted: SSAValue) -> SSAValue
 
 VECTORIZED: Mapping[str, Callable[..., SSAValue]] = {
     **{each.__name__: each for each in (exp, exp2, expm1, log, log2, log10, log1p, erf, erfc, lgamma, hypot, fmod)},
-    **{each.__name__: each for each in (sin, cos, atan2, sinh, cosh, tanh, asinh, acosh, atanh, nextafter)},
+    **{each.__name__: each for each in (sin, cos, asin, acos, atan2, sinh, cosh, tanh, asinh, acosh, atanh, nextafter)},
     "tan": lambda x: sin(x) / cos(x),
-    "asin": lambda x: atan2(x, _other_leg(x)),
-    "acos": lambda x: atan2(_other_leg(x), x),
     "atan": lambda x: atan2(x, x.builder.value(1.0, x.dtype)),
     "pow": power,
 }
