@@ -193,7 +193,8 @@ FAMILIES = [
         aten.as_strided_copy(x, [400, 900], [1000, 1]) | aten.alias(x).detach().squeeze().permute(1, 0) * 2
         torch.add(*x.split(500, 1)) | torch.add(*x.split([500, 500], 1)) | torch.add(*x.view(2, -1).unbind())
         torch.add(*x.unsafe_split(500, 1)) | torch.add(*x.unsafe_split_with_sizes([500, 500], 1))
-        aten._unsafe_view(x, [-1]) * 2 | row.expand_as(x) * 2 | x.transpose(0, 1).unsqueeze(0) * 2
+        aten._neg_view(x) * 2 | aten._unsafe_view(x, [-1]) * 2
+        row.expand_as(x) * 2 | x.transpose(0, 1).unsqueeze(0) * 2
         """,
     ),
     Family(
@@ -258,6 +259,28 @@ FAMILIES = [
         """,
     ),
     Family(
+        "sorting",
+        [PLAIN, Form(NARROW), Form(WIDE), Form(MATRIX, int64)],
+        "x.sort() | x.sort(dim=0, stable=True) | x.topk(3) | x.float().histc(100, -3, 3)",
+    ),
+    Family(
+        "bags",
+        [Form((5000, 100), trains=True)],
+        """
+        F.embedding_bag(index[:, :8], x) | F.embedding_bag(index[:, :8], x, mode="max")
+        F.embedding_bag(index[:, :8], x, mode="sum", per_sample_weights=y[:, :8])
+        """,
+    ),
+    Family(
+        "random numbers",
+        [PLAIN],
+        """
+        torch.rand(x.shape) | torch.rand_like(x) | torch.randn(x.shape) | torch.randn_like(x) | torch.bernoulli(p)
+        torch.randint(9, x.shape) | torch.randint_like(x, 9) | aten.random(x, 9) | aten.uniform(x) | aten.exponential(x)
+        torch.normal(x, 2.0) | aten.normal_functional(x) | F.dropout(x) | torch.multinomial(p, 1)
+        """,
+    ),
+    Family(
         "losses",
         [TRAINED],
         """
@@ -282,6 +305,7 @@ FAMILIES = [
         """
         F.pad(x, (1, 1, 1, 1)) | F.pad(x, (3, 3, 3, 3), "reflect") | F.pad(x, (1, 1, 1, 1), "replicate")
         F.unfold(x, 3, padding=1) | F.unfold(x, 8, stride=8) | F.pixel_unshuffle(x, 2)
+        x.permute(0, 2, 3, 1).contiguous() | x.contiguous() * channel[:, None, None]
         """,
     ),
     Family("shuffles", both_layouts(FEATURES), "F.pixel_shuffle(x, 2) | F.channel_shuffle(x, 4)"),
@@ -348,6 +372,7 @@ FAMILIES = [
         """
         x.mv(row) | x.t().mv(column) | column.addmv(x, row) | F.linear(x[:64], y, column)
         x[:, :100].view(5, 100, 100).baddbmm(y.view(5, 100, -1), z.view(5, -1, 100))
+        torch._grouped_mm(x.view(5, 100, -1), y.view(5, 100, -1).mT)
         torch._int_mm(index[:64].char(), index.char().t())
         aten._weight_int8pack_mm(x[:4, :992].contiguous(), index[:, :992].char(), column)
         """,

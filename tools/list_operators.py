@@ -39,8 +39,8 @@ Any other operator is called in ATen between kernels. It stays in the graph, giv
 |---|---|
 | [Other random draws](numerics.md#random-numbers) | `randperm`, `poisson`, `randn` in `float64` |
 | Results whose size depends on data | `nonzero`, `unique`, `masked_select` |
-| Medians, factorizations, transforms and special functions | `median`, `linalg.svd`, `fft`, `digamma` |
-| Operators whose kernels in ATen were as fast as ours, or faster | the gradient of `grid_sample` |
+| Medians, large factorizations, transforms and special functions | `median`, `linalg.svd`, `fft`, `digamma` |
+| Uses at which ATen is faster | the gradient of a sparse `grid_sample`, a long matmul into a tiny result |
 | Sparse, quantized and 8-bit float tensors, and [some uses of complex ones](numerics.md#complex-numbers) | |
 | Most operators on an empty tensor, and rare settings of a listed one | `grid_sample(mode="bicubic")` |
 | Custom operators | |

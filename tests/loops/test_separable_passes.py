@@ -66,6 +66,12 @@ def test_grid_sample_has_eagers_gradients_inside_and_outside(sizes, padding):
     compiled(sample, (x, grid), evaluated=len(sizes) == 5, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("channels", [3, 32])
+def test_large_scatters_with_an_index_for_each_element_keep_every_collision(channels):
+    x = image(4, channels, 90, 70, channels_last=True)
+    compiled(lambda x: F.max_pool2d(x, 3, 1, 1), (x,), atol=1e-4, rtol=1e-4)
+
+
 def test_group_norm_with_channels_last_has_eagers_gradients():
     x, weight = image(2, 6, 3, 5, channels_last=True), torch.randn(6, requires_grad=True)
     compiled(lambda x, w: F.group_norm(x, 3, w, w * 2), (x, weight), evaluated=True, atol=1e-4, rtol=1e-4)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from firesteel.llvm.machine import Machine
-from firesteel.llvm.ssa import PointerValue, PrefixMask, SSAValue, type_suffix
+from firesteel.llvm.ssa import IntValue, PointerValue, PrefixMask, SSAValue, type_suffix
 
 # Instructions that pick the lanes of one register by those of another, by the size of an element and the lanes.
 PERMUTES = {
@@ -72,7 +72,7 @@ def can_permute(machine: Machine, dtype: torch.dtype, lanes: int) -> bool:
     return row is not None and row[0] in machine.features
 
 
-def lookup(table: PointerValue, length: int | SSAValue, vectors: int, places: SSAValue) -> SSAValue:
+def lookup(table: PointerValue, length: IntValue, vectors: int, places: SSAValue) -> SSAValue:
     """Gather from the first `length` elements of a table, which fill at most so many vectors, in registers."""
     b, lanes = table.builder, places.lanes
     floats, integers = PERMUTED_AS[table.dtype.itemsize]
@@ -123,10 +123,24 @@ def update_each(
     combine: Callable[[SSAValue, SSAValue], SSAValue],
 ) -> None:
     """Combine each lane into its element, in order. A gather that follows a scatter to the same place would stall."""
-    b = pointer.builder
-    places, numbers = b.spill(offsets), b.spill(values)
-    flags = None if mask is None or isinstance(mask, PrefixMask) else b.spill(b.splat(mask, offsets.lanes))
-    count = b.min(mask.count, offsets.lanes) if isinstance(mask, PrefixMask) else offsets.lanes
-    with b.loop(0, count) as lane, b.when(True if flags is None else b.load(flags + lane)):
-        element = pointer + b.load(places + lane).to(torch.int64)
+    b, lanes = pointer.builder, offsets.lanes
+    numbers = b.spill(values)
+
+    def update(place: SSAValue, lane: IntValue) -> None:
+        element = pointer + place.to(torch.int64)
         b.store(element, combine(b.load(element), b.load(numbers + lane)))
+
+    def whole() -> None:
+        """The places come from a register, so that no load has to wait to learn where the store before it goes."""
+        for lane in range(lanes):
+            update(offsets[lane], lane)
+
+    def partly(mask: SSAValue) -> None:
+        places, flags = b.spill(offsets), b.spill(mask)
+        with b.loop(0, lanes) as lane, b.when(b.load(flags + lane)):
+            update(b.load(places + lane), lane)
+
+    if mask is None:
+        return whole()
+    active = b.splat(mask, lanes)
+    return b.either(b.any(~active), lambda: partly(active), whole)

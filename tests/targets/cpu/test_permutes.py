@@ -23,6 +23,13 @@ def test_short_strides_touch_only_their_elements(dtype):
     compiled(strided, (torch.arange(251).to(dtype), torch.ones(200, dtype=dtype)))
 
 
+def test_short_rows_are_vectorized_across():
+    def rearranged(x, points):
+        return x.permute(1, 2, 0).contiguous(), points.roll(1, 1) * points[:, :1], F.pad(x, (2, 3), "replicate")
+
+    compiled(rearranged, (torch.randn(3, 7, 35), torch.randn(101, 3)))
+
+
 def test_indices_near_and_far_give_the_same_elements():
     def gathers(x, small, places):
         return x[:, places], x.double()[:, places], small[:, places % 37], F.pad(x, (20, 20), "reflect")

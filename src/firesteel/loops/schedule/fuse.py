@@ -313,7 +313,12 @@ class _Fuser:
             lines = min(MAX_SCATTERED_LINES, max(width // line // self.cx.target.threads, 1))  # a run for each thread
             runs = range(lines * line, 0, -line)
             run = next((run for run in runs if width % run == 0 and width > run), None)
-            if run and column not in group.loops_of(tuple(group.indirect)):
+            others = self.cx.hint(trip_count(loop for loop in group.loops if loop != column))
+            is_shared_out = others >= max(self.cx.target.threads, self.cx.target.min_parallel_rows)
+            if (width < line or is_shared_out) and column in group.loops_of(tuple(group.indirect)):
+                group.loops.remove(column)  # each element has its own index, so read them all in one stream
+                group.nests[0].append(column)
+            elif run:
                 group.loops.remove(low := group.split(group.loops, column, width // run, run))
                 group.nests[0].append(low)
 

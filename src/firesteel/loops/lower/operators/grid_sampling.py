@@ -11,14 +11,14 @@ from typing import NamedTuple
 import torch
 
 from firesteel.loops.ir.axes import Indices, axes_of, dense, replaced, with_innermost
-from firesteel.loops.ir.index import product
+from firesteel.loops.ir.index import at_most, product
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.operators.construction import contiguous_along, stack, stored
+from firesteel.loops.lower.operators.construction import contiguous_along, jointly, stack, stored
 from firesteel.loops.lower.operators.promotion import element
 from firesteel.loops.lower.rules import Reason, aten, lowers, require, require_nonempty
 from firesteel.loops.lower.stages import Indirect, Lazy, StageWrite
-from firesteel.loops.lower.term_math import clamp, floor, fma, one_of
-from firesteel.loops.lower.terms import Term, where
+from firesteel.loops.lower.term_math import clamp, floor, fma
+from firesteel.loops.lower.terms import Term, mask_of, where
 
 BILINEAR, ZEROS, BORDER = 0, 0, 1
 MIN_CHANNELS = 8  # that are worth a vector
@@ -82,16 +82,17 @@ class Sampler:
 
     def tables(self, cx: Context) -> tuple[Lazy, Lazy]:
         """For each corner of each sample: its place in a flattened plane, or -1 if it is outside, and its weight."""
-        sizes = self.grid.sizes[0], 2 ** len(self.axes), *self.grid.sizes[1:-1]
+        points = self.grid.sizes[:-1]
+        index_dtype = torch.int32 if at_most(product(self.x.sizes[2:]), 1 << 31) else torch.int64
         strides = [element(stride, torch.int64) for stride in dense(self.x.sizes[2:])]
 
         def place(corner: Sequence[Neighbor]) -> Term:
             offsets = [each.place * stride for each, stride in zip(corner, strides, strict=True)]
-            return where(_is_inside(corner), functools.reduce(operator.add, offsets), -1)
+            return where(_is_inside(corner), functools.reduce(operator.add, offsets), -1).to(index_dtype)
 
         def table(entry: Callable[[Sequence[Neighbor]], Term]) -> Lazy:
-            choose = lambda at: one_of(at[1], list(map(entry, self.corners_at((at[0], *at[2:])))))
-            return stored(cx, cx.map(sizes, choose), dense(sizes))
+            order = 0, len(points), *range(1, len(points))
+            return jointly(cx, points, order, lambda at: list(map(entry, self.corners_at(at)))).permute(order)
 
         return table(place), table(_weight)
 
@@ -152,24 +153,32 @@ def sample_grid_backward(
     sampler = Sampler(cx, x, grid, mode, padding, corners)
     require(gradient.dtype == x.dtype, Reason.MIXED_DTYPES)
     require(sampler.is_dense(cx), "it samples too few of the pixels to repay transposing the image")
-    (places, weights), slopes = sampler.tables(cx), contiguous_along(cx, gradient, 1)
-    return _for_image(cx, x, slopes, places, weights), _for_grid(cx, sampler, slopes, places)
+    (places, weights), pixels = sampler.tables(cx), x.reshape([*x.sizes[:2], product(x.sizes[2:])])
+    if cx.hint(x.sizes[1]) >= MIN_CHANNELS:
+        gradient, pixels = contiguous_along(cx, gradient, 1), _planes(cx, x)
+    return _for_image(cx, x, gradient, places, weights), _for_grid(cx, sampler, gradient, pixels, places)
 
 
 def _for_image(cx: Context, x: Lazy, gradient: Lazy, places: Lazy, weights: Lazy) -> Lazy:
-    planes = *x.sizes[:2], product(x.sizes[2:])
-    sizes = x.sizes[0], *places.sizes[2:], places.sizes[1], x.sizes[1]
+    """Few channels are padded to a whole vector, since a load that follows a masked store has to wait for it."""
+    channels = width = x.sizes[1]
+    if isinstance(channels, int) and channels < MIN_CHANNELS:
+        width = 1 << (channels - 1).bit_length()
+        gradient = contiguous_along(cx, gradient, 1)
+    planes = x.sizes[0], width, product(x.sizes[2:])
+    sizes = x.sizes[0], *places.sizes[2:], places.sizes[1], width
     image, *sample, corner, channel = axes_of(sizes)
     place, weight = (each.at([image, corner, *sample]) for each in (places, weights))
-    share = where(place >= 0, gradient.at([image, channel, *sample]) * weight, 0)
-    target = [image, channel, Indirect(place, planes[2])]
+    slope = gradient.at([image, channel, *sample], mask_of((channel, None, channels)))
+    target, share = [image, channel, Indirect(place, planes[2])], where(place >= 0, slope * weight, 0)
     add = lambda sums: [StageWrite(sizes, sums.place(target), share, tuple(range(1, len(sizes))), "add")]
-    return cx.update(cx.zeros(planes, x.dtype), add, with_innermost(planes, 1)).reshape(x.sizes)
+    sums = cx.update(cx.zeros(planes, x.dtype), add, with_innermost(planes, 1))
+    sums.stage.pinned = True
+    return sums.view(replaced(planes, 1, channels), lambda at: at).reshape(x.sizes)
 
 
-def _for_grid(cx: Context, sampler: Sampler, gradient: Lazy, places: Lazy) -> Lazy:
+def _for_grid(cx: Context, sampler: Sampler, gradient: Lazy, pixels: Lazy, places: Lazy) -> Lazy:
     """Each corner's overlap with the gradient, times the slope of its weight."""
-    pixels = _planes(cx, sampler.x)
 
     def overlap(at: Indices, channel: Indices) -> Term:
         place = places.at(at)

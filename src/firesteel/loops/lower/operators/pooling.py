@@ -18,12 +18,13 @@ from firesteel.loops.lower.operators.filters import cheapest_passes
 from firesteel.loops.lower.operators.gather_scatter import checked, scatter_into
 from firesteel.loops.lower.operators.promotion import element, require_float
 from firesteel.loops.lower.operators.reductions import average
-from firesteel.loops.lower.rules import Reason, aten_ops, lowers, require, static
-from firesteel.loops.lower.stages import Lazy
+from firesteel.loops.lower.rules import Reason, aten_ops, lowers, require, require_nonempty, static
+from firesteel.loops.lower.stages import Indirect, Lazy
 from firesteel.loops.lower.terms import Mask, Term, apply, from_index, holds, mask_of, where, widened
 
 MAX_UNROLLED = 9  # taps
 MAX_REREADS = 2  # of each element, up to which windows hardly overlap
+NOT_INDICES = "its indices are not int64 of its shape"
 
 Setting = Index | Sequence[Index]  # one for all axes, or one for each
 
@@ -155,7 +156,13 @@ def _covering(window: PoolWindow) -> PoolWindow:
 def _put_back(cx: Context, x: Lazy, indices: Lazy, rank: int, combine: ir.Combine | None) -> Lazy:
     """Scatter into zeros: each element goes to the place in its plane that `indices` names."""
     planes = (*cx.sizes[:-rank], product(cx.sizes[-rank:]))
-    found = checked(cx, indices, planes[-1])
+    if combine is None:
+        found = checked(cx, indices, planes[-1])
+    else:  # eager checks no index of a gradient, and skips those of -1
+        require(indices.dtype == torch.int64 and indices.sizes == x.sizes, NOT_INDICES)
+        require_nonempty(planes[-1])
+        found = lambda at: Indirect(indices.at(at), planes[-1])
+        x = cx.pointwise(lambda g, index: where(index < 0, 0, g), x, indices)
     ordered = range(x.rank - rank, x.rank)
     result = scatter_into(cx, cx.zeros(planes, x.dtype), x, lambda at: [*at[:-rank], found(at)], ordered, combine)
     return result.reshape(cx.sizes)
@@ -208,7 +215,7 @@ def _register(rank: int) -> None:
     @lowers(*aten_ops(f"max_unpool{rank}d"))
     def max_unpool(cx: Context, x: Lazy, indices: Lazy, *_: object) -> Lazy:
         require_float(x)
-        require(indices.dtype == torch.int64 and indices.sizes == x.sizes, "its indices are not int64 of its shape")
+        require(indices.dtype == torch.int64 and indices.sizes == x.sizes, NOT_INDICES)
         return _put_back(cx, x, indices, rank, None)
 
 

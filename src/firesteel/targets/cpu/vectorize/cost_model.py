@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from firesteel.llvm import vector_math
+from firesteel.llvm import permutes, vector_math
 from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
@@ -35,6 +35,8 @@ TYPICAL_EXTENT = 256  # what a symbolic factor of an extent counts as
 LOAD_STRIDES = 1, -1, 2  # those that plain loads and a shuffle serve
 MAX_PERMUTED = 4  # vectors that are loaded and permuted, in place of one gather
 MAX_REPEATS = 64  # of each element of a table, past which its index is unlikely to be a smooth one
+MAX_UNROLLED_VECTORS = 5
+MAX_SHORT_ROW = 8
 INTERLEAVE_FACTORS = 4, 2
 MIN_INTERLEAVED_ITERATIONS = 4  # with so many, a masked tail matters little
 MIN_BLOCKED_WIDTH, MIN_BLOCKED_HEIGHT = 512, 128
@@ -86,6 +88,38 @@ def lanes_for(machine: Machine, loop: ix.Symbol, body: Sequence[ir.Statement], p
     return lanes
 
 
+def vectorizes_across_rows(machine: Machine, kernel: ir.Kernel) -> bool:
+    """Whether rows are so short, as the channels of a photograph are, that vectors had better lie across them."""
+    if len(kernel.loops) < 2 or kernel.serial_loops or kernel.loops[-1].extent not in range(2, MAX_SHORT_ROW + 1):
+        return False
+    across, row = kernel.loops[-2:]
+
+    def total(along: ix.Symbol, other: ix.Symbol) -> int:
+        lanes, varying = lanes_for(machine, along, kernel.body), varying_symbols(kernel.body, along)
+        accesses = (each for each in kernel.body if isinstance(each, ir.Load | ir.Store))
+        moves = sum(_access_cost(machine, each, _stride(each.index, along, varying), lanes) for each in accesses)
+        return estimate(other) * -(-estimate(along) // lanes) * (cost(kernel.body) + moves + LOOP_COST)
+
+    return total(across, row) < total(row, across)
+
+
+def _access_cost(machine: Machine, access: ir.Load | ir.Store, stride: ix.Index | None, lanes: int) -> int:
+    if stride in (0, 1, -1):
+        return 0
+    if isinstance(stride, int) and permutes.is_short(stride, lanes):
+        if isinstance(access, ir.Load) or permutes.stores_strided(machine, None):
+            return stride * (2 if isinstance(access, ir.Load) else 4)
+    return GATHER_COST * max(lanes, MAX_SHORT_ROW)
+
+
+def unrolls_rows(kernel: ir.Kernel, lanes: int) -> bool:
+    """Whether short rows are read through an index that reflects or wraps. Unrolled, its lanes are constants."""
+    loop = kernel.loops[-1]
+    is_bent = any(isinstance(each, ir.Load) and ix.stride_along(each.index, loop) is None for each in kernel.body)
+    is_short = ix.at_most(ix.extent_of(loop), MAX_UNROLLED_VECTORS * lanes)
+    return is_bent and is_short and not kernel.serial_loops and cost(kernel.body) <= LIGHT
+
+
 def hadamard_block(serial: ir.SerialLoop) -> int:
     """A loop that rotates blocks has one in each vector, so that its butterflies stay in registers."""
     return max((each.block for each in serial.body if isinstance(each, ir.Hadamard)), default=0)
@@ -99,8 +133,12 @@ def serial_lanes(machine: Machine, kernel: ir.Kernel, serial: ir.SerialLoop) -> 
         return 1
     loop = serial.loops[-1]
     varying = varying_symbols(serial.body, loop)
-    if any(isinstance(each, ir.Store) and _stride(each.index, loop, varying) in (0, None) for each in serial.body):
-        return 1
+    pointers = [each.pointer for each in serial.body if isinstance(each, ir.Load | ir.Store)]
+    for store in (each for each in serial.body if isinstance(each, ir.Store)):
+        stride = _stride(store.index, loop, varying)
+        goes_by_lanes = store.combine and pointers.count(store.pointer) == 1  # which keeps the order of collisions
+        if stride == 0 or (stride is None and not goes_by_lanes):
+            return 1
     return lanes_for(machine, loop, serial.body, estimate(*kernel.loops, *serial.loops))
 
 
@@ -193,7 +231,7 @@ def _has_carries(kernel: ir.Kernel) -> bool:
 
 
 def _has_vector_math(statements: Sequence[ir.Statement]) -> bool:
-    return any(isinstance(each, ir.Apply) and each.op in ir.VECTOR_MATH for each in statements)
+    return any(isinstance(each, ir.Apply) and each.op in vector_math.VECTORIZED for each in statements)
 
 
 def _loop_cost(body: Sequence[ir.Statement], loop: ix.Symbol, lanes: int, context: Sequence[ir.Statement]) -> int:

@@ -42,6 +42,8 @@ def emit_loops(start: Point) -> None:
     loop = kernel.loops[-1]
     if plan := _find_transposition(kernel):
         return _by_tiles(start, plan, cost_model.lanes_for(k.machine, loop, kernel.body))
+    if cost_model.vectorizes_across_rows(k.machine, kernel):
+        return _across_rows(start)
     lanes = cost_model.lanes_for(k.machine, loop, kernel.body, estimate(*kernel.loops))
     body = BodyEmitter(start, lanes)
     cost = cost_model.cost(analysis.flattened(kernel.body))
@@ -49,6 +51,10 @@ def emit_loops(start: Point) -> None:
     def innermost(point: Point, first: IntValue, stop: IntValue) -> None:
         if cost_model.blocks_rows(k.machine, kernel):
             return _by_row_blocks(point, first, stop, lanes, cost, body)
+        if isinstance(first, int) and isinstance(stop, int) and cost_model.unrolls_rows(kernel, lanes):
+            for index in range(first, stop, lanes):
+                body.run(point.vector_at(loop, index, lanes, k.first(stop - index, lanes)))
+            return None
         with k.when(_stores_anything(point)):
             vector_loop(point, loop, first, stop, lanes, cost, body.run)
 
@@ -61,6 +67,21 @@ def _by_scalars(start: Point, body: BodyEmitter) -> None:
             body.run(point.at(dict.fromkeys(point.kernel.loops[-1:], index)))
 
     _share_loops(start, start.kernel.loops, 1, innermost)
+
+
+def _across_rows(start: Point) -> None:
+    k, body = start.k, start.kernel.body
+    *loops, row = start.kernel.loops
+    lanes = cost_model.lanes_for(k.machine, loops[-1], body)
+
+    def emit_rows(point: Point) -> None:
+        with k.loop(0, point.scalar_index(ix.extent_of(row)), runs=True) as index:
+            point.at({row: index}).run(*body)
+
+    def innermost(point: Point, first: IntValue, stop: IntValue) -> None:
+        vector_loop(point, loops[-1], first, stop, lanes, cost_model.cost(body), emit_rows)
+
+    _share_loops(start, loops, lanes, innermost)
 
 
 def _stores_anything(point: Point) -> Condition:
