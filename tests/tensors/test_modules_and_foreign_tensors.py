@@ -106,16 +106,6 @@ def test_meta_tensors():
     assert (result.shape, result.device.type) == ((3, 3), "meta")
 
 
-def scripted_function(x: torch.Tensor) -> torch.Tensor:
-    return x.cos() if x.sum() > 0 else x
-
-
-def test_torchscript_callees_split_the_graph():
-    with warnings.catch_warnings(action="ignore"):
-        function, module = torch.jit.script(scripted_function), torch.jit.trace(nn.Linear(3, 3), torch.ones(3))
-    assert agree_on(lambda x: module(function(x + 1) * 2).sin(), (torch.randn(3),))["graphs"] == 3
-
-
 class FunctionLog(TorchFunctionMode):
     def __init__(self, names):
         self.names = names

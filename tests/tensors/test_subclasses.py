@@ -520,9 +520,14 @@ def test_wrappers_as_parameters(freeze):
 
 
 def test_a_wrapper_that_computes_its_own_sizes_is_a_break():
-    jagged = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)], layout=torch.jagged)
-    with pytest.raises(GraphBreakError, match="NestedTensor, which computes its own sizes"):
-        firesteel.compile(torch.relu, fullgraph=True)(jagged)
+    class Sized(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.Size([3])
+
+    sized = torch.Tensor._make_wrapper_subclass(Sized, (3,), dispatch_sizes_strides_policy="sizes")
+    with pytest.raises(GraphBreakError, match="Sized, which computes its own sizes"):
+        firesteel.compile(torch.relu, fullgraph=True)(sized)
 
 
 def test_gradients_through_a_wrapper_are_left_to_eager():

@@ -21,6 +21,7 @@ from firesteel.compare.tolerance import Difference, Pair, Tolerance, difference,
 from firesteel.guards import helpers
 from firesteel.guards.helpers import read_field, same_value
 from firesteel.runtime.polyfills.operations import NULL
+from firesteel.torch_api import jagged
 from firesteel.torch_api.autograd import is_ordinary
 from firesteel.torch_api.overrides import outline_of, retyped
 
@@ -237,6 +238,13 @@ class HeapMatcher:
             if not (ours == theirs if cls is int else same_value(ours, theirs)):
                 self._differs(path, f"it is {_shown(ours)}, not {_shown(theirs)}")
         elif cls in _WITHOUT_IDENTITY or self._is_new_pair(path, ours, theirs):
+            if jagged.is_jagged_class(cls):
+                self._tensors(f"{path}.values()", jagged.held_values(ours), jagged.values_of(theirs))
+                yield f"{path}.offsets()", jagged.offsets_of(ours), jagged.offsets_of(theirs)
+                yield f"the ragged axis of {path}", jagged.ragged_axis(ours), jagged.ragged_axis(theirs)
+                return
+            if cls is torch.SymInt:  # the size of a ragged axis, which is another for each new tensor of offsets
+                return
             if isinstance(ours, Tensor):
                 self._tensors(path, ours, theirs)
             elif cls.__module__ == "numpy" and hasattr(cls, "dtype"):
@@ -304,9 +312,9 @@ class HeapMatcher:
     def _entries(self, path: str, base: type, ours: Entries, theirs: Entries) -> Iterator[tuple[str, Any, Any]]:
         if base in (set, frozenset):
             ours, theirs = _sorted_members(ours), _sorted_members(theirs)
-        elif len(theirs) > len(ours):  # CPython keeps such things as `__warningregistry__` in namespaces
-            names = {key for key, _ in ours if _is_dunder(key)}
-            theirs = [(key, value) for key, value in theirs if not _is_dunder(key) or key in names]
+        elif len(theirs) > len(ours):  # CPython keeps `__warningregistry__` in namespaces, and torch caches sizes
+            names = {key for key, _ in ours if _is_bookkeeping(key)}
+            theirs = [(key, value) for key, value in theirs if not _is_bookkeeping(key) or key in names]
         if len(ours) != len(theirs):
             self._differs(path, f"it has {len(ours)} entries, not {len(theirs)}")
             return
@@ -326,8 +334,8 @@ def _is_made_of(array: Any, output: object) -> bool:
     return output.is_cpu and not output.dim() and bool(array.tobytes() == output.numpy().tobytes())
 
 
-def _is_dunder(key: object) -> bool:
-    return type(key) is str and key.startswith("__") and key.endswith("__")
+def _is_bookkeeping(key: object) -> bool:
+    return type(key) is str and ((key.startswith("__") and key.endswith("__")) or key.startswith("_sym_"))
 
 
 def _is_same_key(ours: object, theirs: object) -> bool:

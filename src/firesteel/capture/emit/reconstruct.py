@@ -26,6 +26,7 @@ from firesteel.capture.interpreter.storage import Items
 from firesteel.capture.interpreter.stretches import OpenItems, Stretch
 from firesteel.capture.interpreter.values import ABSENT, NONE, DeferredClass, Symbolic, Value, Virtual
 from firesteel.capture.rolling.lists import StackedRows
+from firesteel.capture.tensors.jagged import values as jagged
 from firesteel.capture.tensors.models.overrides import BLOCKS
 from firesteel.capture.tensors.models.sparse_rows import is_sparse
 from firesteel.capture.tensors.models.torch_modes import InlinedCompile
@@ -33,6 +34,7 @@ from firesteel.capture.tensors.models.torch_nn import ATTENTION_PARAMETERS
 from firesteel.capture.tensors.subclasses.instances import OUTLINE, TWIN, VIEWED
 from firesteel.runtime.polyfills import iterators, stdlib
 from firesteel.torch_api import overrides
+from firesteel.torch_api.jagged import new_jagged, ragged_size
 
 
 def _blank(writer: EpilogueWriter, value: Virtual, *args: str) -> str:
@@ -66,6 +68,9 @@ def build_tensor(writer: EpilogueWriter, value: Virtual) -> str:
     cls, fields = writer.refer_to(value.cls), value.fields
     if is_sparse(value):
         writer.tracer.make_for_real(value)
+    if jagged.VALUES in fields:
+        writer.define(value, f"{writer.refer_to(new_jagged)}({writer.names(map(fields.__getitem__, jagged.FIELDS))})")
+        return _fill(writer, value, *jagged.FIELDS)
     if TWIN in fields:
         twin = cast(Symbolic, fields[TWIN])
         is_detached = twin.node.target == "detach" and not twin.example.requires_grad
@@ -256,7 +261,7 @@ def build_token(writer: EpilogueWriter, token: Virtual) -> str:
 
 
 # The types that are built by one expression over their fields. `{cls}` is the class, or else its maker.
-MAKERS: dict[type, object] = {types.GeneratorType: generator_protocol.real_generator}
+MAKERS: dict[type, object] = {types.GeneratorType: generator_protocol.real_generator, jagged.RaggedSize: ragged_size}
 EXPRESSIONS: dict[type, str] = {
     types.MethodType: "{cls}({__func__}, {__self__})",
     types.GeneratorType: "{cls}({state}, {__name__}, {__qualname__})",
@@ -265,6 +270,7 @@ EXPRESSIONS: dict[type, str] = {
     operator.itemgetter: "{cls}(*{arguments})",
     operator.attrgetter: "{cls}(*{arguments})",
     operator.methodcaller: "{cls}(*{arguments}, **{keywords})",
+    jagged.RaggedSize: "{cls}({offsets})",
     Address: "id({of})",
     VirtualTraceback: "{of}.__traceback__",
 }

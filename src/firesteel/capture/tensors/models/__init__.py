@@ -15,5 +15,6 @@ from firesteel.capture.tensors.models import (  # noqa: F401
     torch_modes,
     torch_nn,
     torch_ops,
+    torchscript,
     transformer_fast_paths,
 )

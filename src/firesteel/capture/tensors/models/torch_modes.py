@@ -136,8 +136,6 @@ _COMPILING = "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
 _DISABLING_LAZILY = "_disable_dynamo.<locals>.inner"
 _OF_WRAPPERS = ("__new__", "__init__", "__torch_dispatch__")
 _disabled = exits_with(GraphBreak, "a call of a function under `torch.compiler.disable`", "Remove the decorator.")
-_torchscript = exits_with(GraphBreak, "a call of TorchScript code", "Call the Python that it was made from.")
-models(torch.ScriptMethod.__call__)(_torchscript)
 _MARKS = "mark_dynamic maybe_mark_dynamic mark_static mark_unbacked mark_static_address".split()
 
 
@@ -238,9 +236,6 @@ def _call_whole(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: V
 
 @rule
 def marked_function(target: Any) -> Model | None:
-    if type(target) is torch.jit.ScriptFunction:
-        inlines = "_torchdynamo_inline" in vars(target)
-        return partial(_call_inner, target, "_torchdynamo_inline") if inlines else _torchscript
     if type(target) is not types.FunctionType or not str(target.__globals__.get("__name__")).startswith("torch._"):
         return None
     name = target.__code__.co_qualname

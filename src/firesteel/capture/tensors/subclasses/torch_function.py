@@ -17,6 +17,8 @@ from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython
 from firesteel.capture.interpreter.hash_tables import new_keywords
 from firesteel.capture.interpreter.tracer import Keywords, Model, Outcome, wraps_models
 from firesteel.capture.interpreter.values import ABSENT, NONE, NOT_IMPLEMENTED, Const, Known, Value, Virtual, new_tuple
+from firesteel.capture.tensors.jagged import rules as jagged_rules
+from firesteel.capture.tensors.jagged.values import is_jagged
 from firesteel.capture.tensors.recording.op_arguments import has_torch_function, is_wrapper
 from firesteel.capture.tensors.recording.operator_calls import RESHAPING, SPECIAL_METHODS, run_in_cpython
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
@@ -85,6 +87,7 @@ def _may_be_offered(target: Any) -> bool:
 
 def is_overridden(tracer: TorchTracer, operands: Sequence[Value]) -> bool:
     """Model `has_torch_function`."""
+    operands = [each for each in operands if not is_jagged(tracer, each)]  # which have rules of their own
     for each in operands:
         if type(each) is Known and is_wrapper(tracer, each) and overrides.outline_of(each.obj) is None:
             outline_of(tracer, each)  # which breaks the graph, ahead of an override that could not be traced far
@@ -150,6 +153,10 @@ def _call(
     args: Sequence[Value],
     kwargs: Keywords,
 ) -> Value:
+    if nested := [each for each in operands if is_jagged(tracer, each)]:
+        if len(nested) < len(operands) or tracer.graph.overrides.has_mode:
+            raise GraphBreak("a jagged tensor meets another subclass or a TorchFunctionMode")
+        return jagged_rules.call(tracer, function, name, model, nested[0], args, kwargs)
     if is_overridden(tracer, operands) and (result := _offer(tracer, function, name, operands, args, kwargs)):
         return result
     if operands and isinstance(function, OPERATOR_TYPES) and not str(function).startswith("aten."):
