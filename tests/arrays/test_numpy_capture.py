@@ -1,5 +1,7 @@
 import copy
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -145,7 +147,14 @@ def test_arrays_and_tensors_share_memory():
         torch.as_tensor(a).sub_(1)
         made = x.sin()
         np.asarray(made)[0] = a.max()
-        return shared, made * shared.sum(), np.asarray(x).copy(), torch.tensor(a.min()), x[np.argsort(a)], a.mean() + x
+        return (
+            shared,
+            made * shared.sum(),
+            np.asarray(x).copy(),
+            torch.tensor([a.min(), 1]),
+            x[np.argsort(a)],
+            a.mean() + x,
+        )
 
     one_graph(function, lambda rng: (torch.from_numpy(rng.normal(size=5)), rng.normal(size=5)))
 
@@ -188,6 +197,15 @@ HARD = [0.0, -1.0, 1e300, math.inf, -math.inf, math.nan]
 def test_floating_point_warnings_are_those_of_numpy(text):
     makers = [lambda rng, value=value: [np.r_[rng.uniform(1, 2, 18), value]] for value in (1.0, *HARD)]
     assert agree(eval(f"lambda a: {text}"), *makers, fullgraph=True)["graphs"] == 1
+
+
+def test_a_write_that_overflows_happens_once():
+    def update(a, b):
+        a[1:] += b[1:] * b[:-1]
+        a[np.array([0, 2])] *= b[:2]
+        a *= b
+
+    agree(update, normal(40, 40), lambda rng: (np.ones(40), np.r_[np.ones(38), 1e200, 1e200]), fullgraph=True)
 
 
 def test_special_values_that_are_handed_on_need_no_rerun():
@@ -260,7 +278,7 @@ def test_python_may_use_the_values_of_small_arrays():
         (lambda x: np.unique(x.numpy()), "`numpy.unique` is not compiled"),
         (lambda x: np.sum(x.numpy(), where=True), "such as `where`"),
         (lambda x: x.numpy().astype(complex), "the dtype complex128"),
-        (lambda x: np.fft.fft(x.numpy()), "no model"),
+        (lambda x: np.fft.fft(x.numpy()), "`numpy.fft.fft` is not compiled"),
         (lambda x: 1 if x.numpy().sum() > 0 else 2, "a branch depends on the data"),
         (lambda x: f"{x.numpy().sum():.1f}", "`__format__` needs the value"),
     ],
@@ -287,6 +305,7 @@ def test_a_loop_is_rolled():
     assert counts["graphs"] <= 2
 
 
+@pytest.mark.slow
 def test_a_loop_that_runs_until_it_converges():
     def root(a):
         x = np.ones_like(a)
@@ -311,3 +330,9 @@ def test_segments_are_stored(group):
     firesteel.reset()
     counts = agree(function, operands, fullgraph=True)
     assert counts["cache_hits"] and not counts["graphs"]
+
+
+@pytest.mark.slow
+def test_firesteel_runs_without_numpy():
+    code = "import torch, firesteel; firesteel.compile(torch.sin)(torch.ones(3))"
+    subprocess.run([sys.executable, "-c", f"import sys; sys.modules['numpy'] = None; {code}"], check=True)

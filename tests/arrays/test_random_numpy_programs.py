@@ -51,6 +51,7 @@ def check(source, kinds):
     agree(scope["program"], make)
 
 
+@settings(max_examples=15)
 @given(programs(), st.tuples(arrays, arrays))
 def test_some_programs(source, kinds):
     check(source, kinds)

@@ -61,14 +61,15 @@ def test_a_module_is_one_graph(form):
 @pytest.mark.parametrize("form", ["scripted", "traced"])
 def test_a_module_trains_with_changing_sizes(form):
     def scenario(compile):
-        module = FORMS[form](Net().train(form == "scripted"))  # TorchScript cannot train a traced batch norm twice
+        module = FORMS[form](Net())
         fast, seen = compile(lambda x: module(x)[1].square().sum()), []
         for count in (3, 5, 7):
             fast(images(count)).backward()
             seen.append(copy.deepcopy([[each.grad for each in module.parameters()], list(module.buffers())]))
         return seen
 
-    assert agree(scenario, 1e-3, fullgraph=True)["graphs"] == 2
+    with torch.jit.optimized_execution(False):  # TorchScript's own derivative of this module fails
+        assert agree(scenario, 1e-3, fullgraph=True)["graphs"] == 2
 
 
 def test_changes_to_a_module_are_seen():

@@ -1,6 +1,7 @@
 """Captures one segment: traces until a return or a side exit, and assembles the function for that region."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import CodeType
@@ -11,7 +12,7 @@ from torch import fx
 import firesteel.capture.blocks.repeats
 import firesteel.capture.builtins
 import firesteel.capture.emit.reconstruct
-import firesteel.capture.tensors.models  # noqa: F401
+import firesteel.capture.tensors.models
 from firesteel.capture.blocks.outlining import outline
 from firesteel.capture.bytecode.decode import decode
 from firesteel.capture.bytecode.instructions import Op
@@ -44,6 +45,11 @@ from firesteel.runtime.segment import MOST_CALLERS, Action, Exit, Place, Record,
 from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import format_stack, is_own
 from firesteel.support.source import block
+
+# torch imports NumPy if it is installed. Before version 2, its dtypes followed from values.
+if (_numpy := sys.modules.get("numpy")) and not _numpy.__version__.startswith("1."):
+    import firesteel.capture.emit.numpy_objects
+    import firesteel.capture.tensors.arrays.models  # noqa: F401
 
 CALLS = (Op.APPLY, Op.CALL, Op.CALL_STAR)
 RACES = (LookupError, RuntimeError)  # from a container that another thread changes between two looks at it

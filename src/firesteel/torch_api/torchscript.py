@@ -91,6 +91,7 @@ _ON_PYTHON_VALUES = {
     "aten::size": "{0}.size({rest})",
     "aten::stride": "{0}.stride({rest})",
     "aten::is_grad_enabled": "torch.is_grad_enabled()",
+    "aten::is_autocast_enabled": "False",  # or else nothing is traced
     "prim::shape": "{0}.shape",
     "prim::data": "{0}.data",
     "prim::dtype": "DTYPES.index({0}.dtype)",

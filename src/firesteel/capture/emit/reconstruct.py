@@ -3,7 +3,6 @@
 import contextvars
 import functools
 import operator
-import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from typing import cast
@@ -282,16 +281,3 @@ def build_by_expression(writer: EpilogueWriter, value: Virtual) -> str:
     names = {field: writer.name(item) for field, item in value.fields.items() if f"{{{field}}}" in template}
     maker = writer.refer_to(MAKERS.get(value.cls, value.cls)) if "{cls}" in template else ""
     return writer.define(value, template.format(cls=maker, **names))
-
-
-if numpy := sys.modules.get("numpy"):  # torch imports it, if it is installed
-    from firesteel.capture.tensors.arrays import models  # noqa: F401
-    from firesteel.capture.tensors.arrays import values as arrays
-
-    builds(numpy.errstate)(build_lazy)
-
-    @builds(numpy.ndarray, arrays.Scalar)
-    def build_array(writer: EpilogueWriter, value: Virtual) -> str:
-        arrays.require_shared(writer.tracer, value)
-        array = f"{writer.name(value.fields[arrays.TENSOR])}.numpy()"
-        return writer.define(value, array if value.cls is numpy.ndarray else f"{array}[()]")

@@ -18,7 +18,7 @@ from firesteel.capture.builtins.iteration import new_lazy
 from firesteel.capture.builtins.plain_values import PURE_NUMPY, pure
 from firesteel.capture.interpreter import attributes, folding
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
-from firesteel.capture.interpreter.tracer import Model, Outcome, gets, models, models_each
+from firesteel.capture.interpreter.tracer import Model, Outcome, exits_with, gets, models, models_each, rule
 from firesteel.capture.interpreter.values import NOT_IMPLEMENTED, Concrete, Const, Symbolic, Value, new_tuple
 from firesteel.capture.tensors.arrays import ahead
 from firesteel.capture.tensors.arrays.calls import HINT, as_array, call, number_in
@@ -47,8 +47,10 @@ from firesteel.runtime.polyfills.iterators import ByPosition
 
 _CONVERSIONS = frozenset("array asarray asanyarray ascontiguousarray asfortranarray".split())
 # These have no definition, and can run ahead of the graph.
-_PURE = """allclose array_equal argpartition convolve delete digitize geomspace histogram indices insert interp isin
-    logspace percentile quantile unique unravel_index"""
+_PURE = """allclose array_equal argpartition convolve corrcoef cov delete digitize geomspace gradient hamming hanning
+    histogram indices insert interp isin logspace percentile polyval quantile select sinc unique unravel_index
+    linalg.cholesky linalg.det linalg.inv linalg.matrix_power linalg.pinv linalg.solve"""
+_each: Any
 
 
 def _leaves(tracer: TorchTracer, values: Iterable[Value]) -> Iterable[Value]:
@@ -86,6 +88,14 @@ for _each in vars(numpy).values():
         models(_each)(partial(_function, _each.__name__, _each))
 for _dtype in TORCH_DTYPES:
     models(_dtype.type)(partial(_function, "array", _dtype.type))
+
+
+@rule
+def other_function(target: Any) -> Model | None:
+    if type(target) is not type(numpy.sum):
+        return None
+    return exits_with(GraphBreak, f"`{target.__module__}.{target.__name__}` is not compiled", HINT)
+
 
 attributes.LOOKUPS[numpy.ufunc] = attributes.on_object
 _SAME_AS = {
@@ -200,10 +210,12 @@ def _iterate(tracer: TorchTracer, array: Value, /) -> Value:
     return new_lazy(ByPosition, tracer, array)
 
 
+def _of_number(function: Callable[..., Any], tracer: TorchTracer, scalar: Value, /) -> Value:
+    return tracer.apply(function, tracer.apply(number_in, scalar))
+
+
 def _round(tracer: TorchTracer, scalar: Value, /, *digits: Value) -> Value:
-    if digits:
-        return _method("round", tracer, scalar, *digits)
-    return tracer.apply(round, tracer.apply(number_in, scalar))
+    return _method("round", tracer, scalar, *digits) if digits else _of_number(round, tracer, scalar)
 
 
 _MODELS: dict[str, Model] = {
@@ -213,6 +225,7 @@ _MODELS: dict[str, Model] = {
         name: partial(_from_data, getattr(Tensor, name))
         for name in ("item", "tolist", "__bool__", "__int__", "__float__", "__index__")
     },
+    **{f"__{name}__": partial(_of_number, getattr(math, name)) for name in ("floor", "ceil", "trunc")},
     "__getitem__": _get_item,
     "__len__": _length,
     "__iter__": _iterate,
@@ -286,17 +299,11 @@ def scalar_attribute(tracer: TorchTracer, scalar: Value, name: Value) -> Value:
 
 _OF_OBJECTS = ("__repr__", "__str__", "__format__", "__hash__", "__reduce__", "__reduce_ex__", "__dir__", "__sizeof__")
 Scalar.__getattr__ = _scalar_attribute  # type: ignore[attr-defined]
-for _name in (*_MODELS, *_OF_OBJECTS, "__floor__", "__ceil__", "__trunc__", "__complex__"):
+for _name in (*_MODELS, *_OF_OBJECTS, "__complex__"):
     _each = _scalar_method(_name)
     for _cls in SCALARS.values():
         if hasattr(_cls.real_type, _name):
             setattr(_cls, _name, _each)
-for _each in (math.floor, math.ceil, math.trunc):
-    for _cls in SCALARS.values():
-        if _stub := getattr(_cls, f"__{_each.__name__}__", None):
-            models(_stub)(
-                lambda tracer, scalar, /, *, _each=_each: tracer.apply(_each, tracer.apply(number_in, scalar))
-            )
 
 
 # dtypes

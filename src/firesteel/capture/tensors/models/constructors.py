@@ -10,7 +10,7 @@ from torch import Tensor
 from firesteel.capture.interpreter.exits import RunInCPython, WillRaise
 from firesteel.capture.interpreter.tracer import Model, Outcome, models, models_each, rule
 from firesteel.capture.interpreter.values import NONE, Const, Value, new_tuple
-from firesteel.capture.tensors.recording.op_arguments import is_numpy, is_tensor
+from firesteel.capture.tensors.recording.op_arguments import is_numpy, is_numpy_scalar, is_tensor
 from firesteel.capture.tensors.recording.op_recorder import is_changing
 from firesteel.capture.tensors.recording.operator_calls import call_now, record
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
@@ -43,11 +43,11 @@ def _new_result(cls: Any, tracer: TorchTracer, sequence: Value) -> Value:
     return new_tuple(items, cls)
 
 
-def _is_computed(tracer: TorchTracer, data: Value) -> bool:
+def _is_computed(tracer: TorchTracer, data: Value, is_item: bool = False) -> bool:
     """Tell whether there are tensors, or numbers that the graph computes, among the elements."""
     if tracer.env.type_of(data) in (list, tuple, torch.Size):
-        return any(is_tensor(tracer, item) or _is_computed(tracer, item) for item in tracer.items(data).all())
-    return is_changing(tracer.graph, data)
+        return any(is_tensor(tracer, item) or _is_computed(tracer, item, True) for item in tracer.items(data).all())
+    return (is_item and is_numpy_scalar(tracer, data)) or is_changing(tracer.graph, data)
 
 
 def _elements(data: Any) -> list[Any]:

@@ -74,10 +74,14 @@ def fake_of(tracer: TorchTracer, value: Value) -> Any:
     return op_of(tracer, value).example
 
 
+def is_numpy_scalar(tracer: TorchTracer, value: Value) -> bool:
+    """Tell whether a value is a NumPy scalar that the graph computes."""
+    return type(value) is Virtual and shown_type(value.cls).__module__ == "numpy" and is_plain(shown_type(value.cls))
+
+
 def is_numpy(tracer: TorchTracer, value: Value) -> bool:
-    """Tell whether a value is a NumPy array, or a NumPy scalar that the graph computes."""
-    cls = shown_type(tracer.env.type_of(value))
-    return cls.__module__ == "numpy" and (cls.__name__ == "ndarray" or (type(value) is Virtual and is_plain(cls)))
+    cls = tracer.env.type_of(value)
+    return (cls.__module__, cls.__name__) == ("numpy", "ndarray") or is_numpy_scalar(tracer, value)
 
 
 def _from_numpy(data: Any, takes_arrays: bool) -> Any:
@@ -116,7 +120,7 @@ class OpArguments:
         require_plain(tracer, value)
         if issubclass(cls, (tuple, list)):
             return (list if issubclass(cls, list) else tuple)(map(self.convert, tracer.items(value).all()))
-        if is_numpy(tracer, value) and (self._arrays or cls.__name__ != "ndarray"):
+        if (is_numpy if self._arrays else is_numpy_scalar)(tracer, value):
             return self.convert(tracer.apply(_from_numpy, value, Const(self._arrays)))
         if isinstance(value, (Const, Known)):
             if cls is torch.Generator:
@@ -234,8 +238,7 @@ def _changes(tracer: TorchTracer, item: Value) -> bool:
 
 
 def _without_numpy_scalar(tracer: TorchTracer, item: Value) -> Value:
-    is_scalar = is_numpy(tracer, item) and tracer.class_attribute(tracer.env.type_of(item), "__len__") is None
-    return tracer.apply(operator.index, item) if is_scalar else item
+    return tracer.apply(operator.index, item) if is_numpy_scalar(tracer, item) else item
 
 
 def _with_int_bounds(tracer: TorchTracer, item: Value) -> Value:
