@@ -25,11 +25,20 @@ def translation(script: Any) -> Callable[..., Any]:
     """That of a method takes the method's owner first."""
     if script not in _translations:
         writer = _Writer()
-        source = writer.function(script.inlined_graph, script.schema)
+        source = writer.function(_inlined(script), script.schema)
         scope = {each.__name__: each for each in (untranslated, attribute, of_type, torch, math)}
         scope |= {"aten": torch.ops.aten, "constants": writer.constants, "DTYPES": _DTYPES, "__name__": "TorchScript"}
         _translations[script] = execute(source, "translation of TorchScript", scope)["script"]
     return _translations[script]
+
+
+def _inlined(script: Any) -> Any:
+    """Return a copy of the graph without calls. With its optimizer off, TorchScript inlines one level at a time."""
+    graph, before = script.inlined_graph, None
+    while (graph.findAllNodes("prim::CallMethod") or graph.findAllNodes("prim::CallFunction")) and str(graph) != before:
+        before = str(graph)
+        torch._C._jit_pass_inline(graph)
+    return graph
 
 
 def has_member(module: Any, name: str) -> bool:
