@@ -173,7 +173,10 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("function", "make", "left", "trains"), CASES)
+@pytest.mark.parametrize(
+    ("function", "make", "left", "trains"),
+    [pytest.param(*each, marks=[pytest.mark.slow] * (each[0] in (moves, steps, products))) for each in CASES],
+)
 def test_against_eager(function, make, left, trains):
     check(function, make, left.split(), trains)
 

@@ -57,8 +57,8 @@ def shifted(x):
 @pytest.mark.parametrize(
     ("function", "dtype"),
     [(each, torch.float32) for each in (floats, masks, whole_numbers, shifted)]
-    + [(floats, torch.bfloat16), (masks, torch.float64)]
-    + [pytest.param(floats, each, marks=pytest.mark.slow) for each in (torch.float16, torch.float64)],
+    + [(masks, torch.float64)]
+    + [pytest.param(floats, each, marks=pytest.mark.slow) for each in (torch.bfloat16, torch.float16, torch.float64)],
 )
 def test_draws_are_eagers(function, dtype, fills):
     fast, x = firesteel.compile(function, fullgraph=True), torch.rand(37, 61, dtype=dtype)

@@ -28,7 +28,7 @@ def attach_samplers(program: ir.Program, module: Module) -> ir.Program:
         if step.target in (draw_mask, mask_from):
             key = "bernoulli", torch.bool
         elif step.target is draw and not at_most(product(step.args[2]) + 1, FEWEST):
-            key = step.args[:2]
+            key = step.args[0], step.args[1]
         else:
             return step
         if not AtenBuild.current(module.machine.is_x86).is_worth_a_sampler(*key):
