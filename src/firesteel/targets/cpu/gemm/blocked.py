@@ -165,7 +165,9 @@ def emit(
     sums = g.scratch(held_rows, blocks.largest.nc + g.lanes)  # the padding keeps rows out of one another's cache sets
 
     partitions, nc = _grid(g, nc)
-    partition_rows = g.rows if is_one(partitions) else round_up(ceil_div(g.rows, partitions), registers.mr)
+    # Tiles that are one row short fit a low partition exactly, unless a convolution has sorted its rows into tiles.
+    grain = 1 if k.has_large_team and g.row_order is None else registers.mr
+    partition_rows = g.rows if is_one(partitions) else round_up(ceil_div(g.rows, partitions), grain)
     column_blocks = ceil_div(g.columns, nc)
     is_one_block = is_one(column_blocks) and blocks.mc is None
     is_far = k.has_large_team or (plan.k_axis.left == 1 and g.is_streamed(plan.k_axis.extent))

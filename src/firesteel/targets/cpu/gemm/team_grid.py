@@ -67,10 +67,11 @@ def _search(b: IRBuilder, best: PointerValue, threads: SSAValue, gemm: _Gemm) ->
 
 def _cost(b: IRBuilder, gemm: _Gemm, grid: Grid, across: SSAValue, blocks: SSAValue) -> SSAValue:
     """Estimate the longest share, for each term of the sum. `across` threads cut up `blocks` as `chunks` does."""
-    grains = ceil_div(ceil_div(gemm.rows, grid.partitions), gemm.mr)
-    rows = ceil_div(grains * blocks, across) * gemm.mr  # in all of its blocks together
+    height = ceil_div(gemm.rows, grid.partitions)
+    grains = ceil_div(height, gemm.mr)
+    rows = b.divide(ceil_div(grains * blocks, across) * height, grains)  # in all of its blocks together
     is_aligned = (blocks % across).eq(0) | (across % blocks).eq(0)
     packed = ceil_div(blocks, across) + (~is_aligned).to(torch.int64)
-    distinct = b.min(rows, grains * gemm.mr)
+    distinct = b.min(rows, height)
     reading = distinct * gemm.row_cost + (rows - distinct) * gemm.row_cost_again
     return (rows + packed * gemm.column_cost) * b.min(grid.nc, round_up(gemm.columns, gemm.nr)) + reading
