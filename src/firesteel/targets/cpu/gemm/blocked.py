@@ -20,7 +20,7 @@ from firesteel.targets.cpu.gemm.microkernel import MAX_MR, STRIP, STRIP_CAPACITY
 from firesteel.targets.cpu.gemm.packing import PackedLayout, Panels, as_words, pack, unpack
 from firesteel.targets.cpu.gemm.prefetch import Prefetcher
 from firesteel.targets.cpu.gemm.primitives import Matrix, capped, ceil_div, is_one, round_up, static, unravel
-from firesteel.targets.cpu.gemm.team_grid import Grid, choose_grid
+from firesteel.targets.cpu.gemm.team_grid import Grid, choose_grid, partition_grain
 
 WORTH_PACKING = 4 * STRIP  # rows for which a thread packs a block again
 MAX_PARTITION = 768  # rows
@@ -165,9 +165,7 @@ def emit(
     sums = g.scratch(held_rows, blocks.largest.nc + g.lanes)  # the padding keeps rows out of one another's cache sets
 
     partitions, nc = _grid(g, nc)
-    # Tiles that are one row short fit a low partition exactly, unless a convolution has sorted its rows into tiles.
-    grain = 1 if k.has_large_team and g.row_order is None else registers.mr
-    partition_rows = g.rows if is_one(partitions) else round_up(ceil_div(g.rows, partitions), grain)
+    partition_rows = g.rows if is_one(partitions) else round_up(ceil_div(g.rows, partitions), partition_grain(g))
     column_blocks = ceil_div(g.columns, nc)
     is_one_block = is_one(column_blocks) and blocks.mc is None
     is_far = k.has_large_team or (plan.k_axis.left == 1 and g.is_streamed(plan.k_axis.extent))
@@ -253,7 +251,7 @@ def _grid(g: GemmEmitter, nc: IntValue) -> Grid:
     is_tall = (rows >= 2 * WORTH_PACKING) & (MAX_WEIGHTS_PER_ROW * rows >= weights) & (g.columns > nc)
     threads_per_item = ceil_div(k.threads, k.max(g.batch, 1))
     if k.has_large_team:
-        grid = choose_grid(k, g.plan, threads_per_item, rows, g.columns, nc)
+        grid = choose_grid(g, threads_per_item, nc)
         fitting = round_up(ceil_div(rows, MAX_PARTITION), grid.partitions)
         return grid._replace(partitions=k.pick(is_tall, fitting, grid.partitions))
     if is_tall is False:

@@ -13,7 +13,7 @@ import torch
 
 from firesteel.llvm.ir_builder import IRBuilder, outlined
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
-from firesteel.targets.cpu.gemm.blocking import GemmPlan
+from firesteel.targets.cpu.gemm.emitter import GemmEmitter
 from firesteel.targets.cpu.gemm.primitives import ceil_div, round_up
 
 # In multiply-adds, for each element: of an operand that is packed, of one that is read in place from afar, and from L2.
@@ -29,6 +29,7 @@ class Grid(NamedTuple):
 class _Gemm(NamedTuple):
     rows: IntValue
     columns: IntValue
+    grain: IntValue
     mr: IntValue
     nr: IntValue
     nc: IntValue  # the widest block
@@ -37,13 +38,18 @@ class _Gemm(NamedTuple):
     column_cost: IntValue
 
 
-def choose_grid(
-    b: IRBuilder, plan: GemmPlan, threads: SSAValue, rows: IntValue, columns: IntValue, nc: IntValue
-) -> Grid:
+def partition_grain(g: GemmEmitter) -> int:
+    """Tiles that are one row short fit a low partition exactly, unless a convolution has sorted its rows into tiles."""
+    return 1 if g.k.has_large_team and g.row_order is None else g.plan.registers.mr
+
+
+def choose_grid(g: GemmEmitter, threads: SSAValue, nc: IntValue) -> Grid:
+    b, plan, registers = g.k, g.plan, g.plan.registers
     row_costs = (STRIP_PACKING_COST,) * 2 if plan.packs_left else (ceil_div(FETCHING_COST, plan.taps), REREADING_COST)
     column_cost = FETCHING_COST if plan.is_prepacked else PACKING_COST
     best = b.stack(torch.int64, len(Grid._fields))
-    _search(b, best, threads, _Gemm(rows, columns, plan.registers.mr, plan.registers.nr, nc, *row_costs, column_cost))
+    gemm = _Gemm(g.rows, g.columns, partition_grain(g), registers.mr, registers.nr, nc, *row_costs, column_cost)
+    _search(b, best, threads, gemm)
     return Grid(b.load(best), b.load(best + 1))
 
 
@@ -67,7 +73,7 @@ def _search(b: IRBuilder, best: PointerValue, threads: SSAValue, gemm: _Gemm) ->
 
 def _cost(b: IRBuilder, gemm: _Gemm, grid: Grid, across: SSAValue, blocks: SSAValue) -> SSAValue:
     """Estimate the longest share, for each term of the sum. `across` threads cut up `blocks` as `chunks` does."""
-    height = ceil_div(gemm.rows, grid.partitions)
+    height = round_up(ceil_div(gemm.rows, grid.partitions), gemm.grain)
     grains = ceil_div(height, gemm.mr)
     rows = b.divide(ceil_div(grains * blocks, across) * height, grains)  # in all of its blocks together
     is_aligned = (blocks % across).eq(0) | (across % blocks).eq(0)
