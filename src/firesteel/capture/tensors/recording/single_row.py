@@ -82,7 +82,7 @@ class SingleRow:
     def rule_out(self, reason: str) -> None:
         if self._sizes is None:
             return
-        log("perf_hints", lambda: f"One row needs other code than several do, since {reason}.")
+        log("recompiles_verbose", lambda: f"One row needs other code than several do, since {reason}.")
         if self.is_present:
             self._retrace.needs_static_row = True
             self._retrace.restart()
