@@ -194,8 +194,7 @@ def test_backward_graphs_share_a_size_that_two_inputs_turn_out_to_have():
         return [F.embedding_bag(i, table, mode="sum", per_sample_weights=w, padding_idx=n) for n in (None, 2)]
 
     i, table, w = torch.randint(7, (5, 3)), torch.randn(7, 4, requires_grad=True), torch.randn(5, 3, requires_grad=True)
-    left = [f"aten._embedding_bag{end}.default" for end in ("", "_backward", "_per_sample_weights_backward")]
-    compiled(bags, (i, table, w), dynamic=True, evaluated=True, left=left)
+    compiled(bags, (i, table, w), dynamic=True, evaluated=True)
 
 
 @pytest.mark.parametrize("size", [3, 64])

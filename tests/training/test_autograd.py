@@ -208,7 +208,7 @@ def test_autocast_inside_and_outside():
 def test_a_sparse_embedding_keeps_its_sparse_gradient():
     table = nn.Embedding(9, 4, sparse=True)
     scenario = lambda function: torch.autograd.grad(function(torch.tensor([1, 5, 1])).sum(), table.weight)
-    same(scenario, lambda rows: table(rows).tanh(), functional=False)
+    same(scenario, lambda rows: table(rows).tanh())
 
 
 def test_no_more_is_saved_than_in_eager():

@@ -22,7 +22,7 @@ def bags(weight, scales, indices, offsets, padding):
     return [*results, F.embedding_bag(indices, weight, offsets, **options)]
 
 
-@pytest.mark.parametrize("padding", [None, -2])
+@pytest.mark.parametrize("padding", [pytest.param(None, marks=pytest.mark.slow), -2])
 def test_bags_and_their_gradients(padding):
     weight, scales = torch.randint(3, (6, 19)).float(), torch.randn(12).requires_grad_()  # whose maxima are ties
     indices = torch.tensor([4, 4, 4, 0, 4, 1, 5, 2, 2, 3, 1, 0])
