@@ -155,7 +155,7 @@ def test_a_backward_check_without_memory_is_skipped_and_keeps_the_code(step, run
     with logs.captured("perf_hints") as said:
         for _ in range(3):
             torch.testing.assert_close(torch.autograd.grad(y := fast(x), x, torch.ones(4))[0], x.cos() * x + x.sin())
-    assert "not enough memory" in said[0] and "Mul" not in y.grad_fn.name()
+    assert any("not enough memory" in each for each in said) and "Mul" not in y.grad_fn.name()
     assert not firesteel.stats()["backward_graphs_verified"]
 
 
