@@ -23,6 +23,7 @@ from firesteel.targets.cpu.gemm.primitives import Matrix, capped, ceil_div, is_o
 from firesteel.targets.cpu.gemm.team_grid import Grid, choose_grid, partition_grain
 
 WORTH_PACKING = 4 * STRIP  # rows for which a thread packs a block again
+MIN_GAPPED_PANELS = 3  # then a strip has a tile to prefetch each two of its rows
 MAX_PARTITION = 768  # rows
 MAX_WEIGHTS_PER_ROW = 3  # beyond this, reading the weights for each partition costs more than the rows' locality saves
 
@@ -227,7 +228,12 @@ def _prefetch_rows(
     if out and g.is_streamed(plan.columns):
         if reads:
             tiles = k.max(tiles >> 1, 1)
-        prefetcher.urgent.span(out, rows * g.columns, tiles, steps)
+        out_pitch = g.epilogue.store_stride(g.axes.rows[-1].result)
+        has_gaps = isinstance(out_pitch, int) and ix.at_most(plan.columns + 1, out_pitch)  # as a piece of a `cat` has
+        if has_gaps and ix.at_most(MIN_GAPPED_PANELS * plan.registers.nr, plan.columns):
+            prefetcher.urgent.rows(Matrix(out, static(out_pitch)), k.min(rows, 2 * tiles), g.columns, steps)
+        else:
+            prefetcher.urgent.span(out, rows * g.columns, tiles, steps)
     if reads:
         last_line = sum(axis.left * (axis.extent - 1) for axis in plan.tap_axes if not ix.at_most(axis.left, pitch))
         start = g.left_matrix(item).start + (g.offset(top + rows, plan.row_axes, "left") + k.index(last_line))

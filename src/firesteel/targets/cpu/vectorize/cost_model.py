@@ -40,6 +40,7 @@ MAX_SHORT_ROW = 8
 INTERLEAVE_FACTORS = 4, 2
 MIN_INTERLEAVED_ITERATIONS = 4  # with so many, a masked tail matters little
 MIN_BLOCKED_WIDTH, MIN_BLOCKED_HEIGHT = 512, 128
+SHORT_ROW_BYTES = 2048
 MIN_ROWS_IN_L2 = 16  # a longer row would be evicted before its turn, if it were prefetched
 
 
@@ -220,6 +221,28 @@ def _reach(index: ix.Index) -> float:
             return max(_reach(left), _reach(right))
     terms = [abs(c) * math.prod(_reach(atom) for atom in monomial) for monomial, c in ix.terms_of(index)]
     return max([1, *terms])
+
+
+def gapped_rows(machine: Machine, kernel: ir.Kernel) -> list[tuple[int, ix.Index]]:
+    """The pointers and indices, some rows ahead, of short rows with gaps between them, as a piece of a `cat` has.
+
+    Hardware prefetchers have hardly started on such a row when it ends.
+    """
+    if len(kernel.loops) < 2 or kernel.serial_loops or not exceeds_l2(machine, *kernel.loops):
+        return []
+    (*_, row, column), indirect = kernel.loops, indirect_symbols(kernel)
+    if not isinstance(width := column.extent, int) or WORD_BYTES * width > SHORT_ROW_BYTES:
+        return []
+    ahead = {row: row + SHORT_ROW_BYTES // (WORD_BYTES * width) + 1}
+    rows = (
+        (access.pointer, ix.substitute(access.index, ahead))
+        for access in kernel.body
+        if isinstance(access, ir.Load | ir.Store)
+        and access.mask is None
+        and _stride(access.index, column, indirect) == 1
+        if ix.at_most(2 * width, _stride(access.index, row, indirect) or 0)
+    )
+    return list(dict.fromkeys(rows))
 
 
 def indirect_symbols(kernel: ir.Kernel) -> set[ix.Symbol]:

@@ -46,7 +46,7 @@ def emit_loops(start: Point) -> None:
         return _across_rows(start)
     lanes = cost_model.lanes_for(k.machine, loop, kernel.body, estimate(*kernel.loops))
     body = BodyEmitter(start, lanes)
-    cost = cost_model.cost(analysis.flattened(kernel.body))
+    cost, gapped = cost_model.cost(analysis.flattened(kernel.body)), cost_model.gapped_rows(k.machine, kernel)
 
     def innermost(point: Point, first: IntValue, stop: IntValue) -> None:
         if cost_model.blocks_rows(k.machine, kernel):
@@ -56,7 +56,11 @@ def emit_loops(start: Point) -> None:
                 body.run(point.vector_at(loop, index, lanes, k.first(stop - index, lanes)))
             return None
         with k.when(_stores_anything(point)):
-            vector_loop(point, loop, first, stop, lanes, cost, body.run)
+            vector_loop(point, loop, first, stop, lanes, cost, emit_vector)
+
+    def emit_vector(point: Point) -> None:
+        point.prefetch(gapped)
+        body.run(point)
 
     _share_loops(start, kernel.loops, lanes, innermost)
 

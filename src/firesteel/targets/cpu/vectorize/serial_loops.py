@@ -11,7 +11,6 @@ import torch
 from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
-from firesteel.targets.cpu.kernel import CACHE_LINE
 from firesteel.targets.cpu.vectorize import cost_model
 from firesteel.targets.cpu.vectorize.statements import Point, emit_combine
 
@@ -188,10 +187,7 @@ class BodyEmitter:
 
     def _run_point(self, point: Point, serial: ir.SerialLoop, accumulators: dict[ir.Value, Accumulator]) -> None:
         k = point.k
-        for pointer, index in self._prefetches.get(id(serial), ()):
-            start = point.address(pointer, index)
-            for lane in range(0, point.lanes, CACHE_LINE // start.dtype.itemsize):
-                k.prefetch(start + lane, level=2)
+        point.prefetch(self._prefetches.get(id(serial), ()))
         for statement in serial.body:
             if isinstance(statement, ir.Reduce | ir.Scan):
                 mask = None if self._lanes else point.mask

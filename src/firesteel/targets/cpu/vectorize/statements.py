@@ -16,7 +16,7 @@ from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.ssa import HALVES, IntValue, PointerValue, SSAValue, type_suffix
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
-from firesteel.targets.cpu.kernel import KernelBuilder
+from firesteel.targets.cpu.kernel import CACHE_LINE, KernelBuilder
 from firesteel.targets.cpu.vectorize.cost_model import MAX_PERMUTED, cost, indirect_symbols, vectors_spanned
 from firesteel.targets.cpu.vectorize.interleaving import Partners, find_partners, load_pairs, store_pairs
 
@@ -101,6 +101,13 @@ class Point:
     def address(self, pointer: int, index: ix.Index) -> PointerValue:
         return self.pointers[pointer] + self.scalar_index(index)
 
+    def prefetch(self, places: Sequence[tuple[int, ix.Index]]) -> None:
+        """Prefetch a vector at each pointer and index."""
+        for pointer, index in places:
+            start = self.address(pointer, index)
+            for lane in range(0, self.lanes, CACHE_LINE // start.dtype.itemsize):
+                self.k.prefetch(start + lane, level=2)
+
     def index(self, index: ix.Index) -> SSAValue:
         base, offsets = self.split(index)
         return self.k.value(base) if offsets is None else offsets.to(torch.int64) + base
@@ -167,6 +174,11 @@ class Epilogue:
         if self._corner:
             indices = [index + first for index, first in zip(indices, self._corner, strict=True)]
         _run_at(self.start, indices, [value], mask, axis)
+
+    def store_stride(self, axis: int) -> ix.Index | None:
+        """How far its first store moves along an axis of the result, if that is the same everywhere."""
+        store = next((each for each in self.kernel.body if isinstance(each, ir.Store)), None)
+        return store and ix.stride_along(store.index, self.kernel.loops[axis])
 
     def destination(self, indices: Sequence[IntValue]) -> PointerValue | None:
         """The address of its first store for an element, to prefetch. None for scratch, or if it depends on data."""
