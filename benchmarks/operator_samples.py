@@ -269,6 +269,7 @@ FAMILIES = [
         """
         F.embedding_bag(index[:, :8], x) | F.embedding_bag(index[:, :8], x, mode="max")
         F.embedding_bag(index[:, :8], x, mode="sum", per_sample_weights=y[:, :8])
+        aten._embedding_bag(x, index[:, :8].flatten(), torch.arange(0, 8 * len(x), 8))[0]
         """,
     ),
     Family(

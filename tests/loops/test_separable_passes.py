@@ -72,6 +72,14 @@ def test_large_scatters_with_an_index_for_each_element_keep_every_collision(chan
     compiled(lambda x: F.max_pool2d(x, 3, 1, 1), (x,), atol=1e-4, rtol=1e-4)
 
 
+def test_the_gradient_of_a_grid_loses_nothing_to_a_bright_image():
+    x, grid = image(1, 9, 5, 5).detach() + 1e5, image(1, 4, 4, 2).detach().tanh()
+    sample = lambda x, grid: F.grid_sample(x, grid, align_corners=True)
+    compiled(
+        lambda x, grid: sample(x, grid) - sample(x, grid.detach()), (x, grid.requires_grad_()), atol=1e-3, rtol=1e-4
+    )
+
+
 def test_group_norm_with_channels_last_has_eagers_gradients():
     x, weight = image(2, 6, 3, 5, channels_last=True), torch.randn(6, requires_grad=True)
     compiled(lambda x, w: F.group_norm(x, 3, w, w * 2), (x, weight), evaluated=True, atol=1e-4, rtol=1e-4)

@@ -178,21 +178,26 @@ def _for_image(cx: Context, x: Lazy, gradient: Lazy, places: Lazy, weights: Lazy
 
 
 def _for_grid(cx: Context, sampler: Sampler, gradient: Lazy, pixels: Lazy, places: Lazy) -> Lazy:
-    """Each corner's overlap with the gradient, times the slope of its weight."""
+    """For an image, neighbors are subtracted first as in eager, so that what they have in common costs no accuracy."""
 
-    def overlap(at: Indices, channel: Indices) -> Term:
-        place = places.at(at)
-        value = pixels.at([at[0], *channel, Indirect(place, pixels.sizes[2])])
-        return where(place >= 0, value, 0) * gradient.at([at[0], *channel, *at[2:]])
+    def difference(axis: int, at: Indices, channel: Indices) -> Term:
+        slope, corners = gradient.at([at[0], *channel, *at[1:]]), sampler.corners_at(at)
+        found = [places.at([at[0], number, *at[1:]]) for number in range(len(corners))]
+        values = [pixels.at([at[0], *channel, Indirect(place, pixels.sizes[2])]) for place in found]
+        others = [_weight([each for other, each in enumerate(corner, 2) if other != axis]) for corner in corners]
+        signs = [corner[axis - 2].sign for corner in corners]
+        if not sampler.weighs_all:
+            terms = [where(p >= 0, v * (w * sign) * slope, 0) for p, v, w, sign in zip(found, values, others, signs)]
+            return functools.reduce(operator.add, terms)
+        values = [where(place >= 0, value, 0) for place, value in zip(found, values)]
+        below, above = ([n for n, sign in enumerate(signs) if sign == side] for side in (-1, 1))
+        return (
+            functools.reduce(operator.add, [(values[b] - values[a]) * others[a] for a, b in zip(below, above)]) * slope
+        )
 
-    overlaps = cx.fold("add", places.sizes, pixels.sizes[1:2], overlap)
-
-    def along(axis: int, at: Indices) -> Term:
-        terms = []
-        for number, corner in enumerate(sampler.corners_at(at)):
-            others = _weight([each for other, each in enumerate(corner, 2) if other != axis]) * corner[axis - 2].sign
-            terms.append(sampler.weighed(overlaps.at([at[0], number, *at[1:]]), others, _is_inside(corner)))
-        return functools.reduce(operator.add, terms) * sampler.slope(at, axis)
+    def along(axis: int) -> Lazy:
+        total = cx.fold("add", points, pixels.sizes[1:2], functools.partial(difference, axis))
+        return cx.map(points, lambda at: total.at(at) * sampler.slope(at, axis))
 
     points = sampler.grid.sizes[:-1]
-    return stack(cx, [cx.map(points, functools.partial(along, axis)) for axis in reversed(sampler.axes)], -1)
+    return stack(cx, [along(axis) for axis in reversed(sampler.axes)], -1)
