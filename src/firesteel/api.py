@@ -98,8 +98,8 @@ def compile(  # type: ignore[misc]
     """
     capturing = {"fullgraph": fullgraph, "dynamic": dynamic, "recompile_limit": recompile_limit, "backend": backend}
     compiling = {"mode": mode, "freeze": freeze, "dtype": dtype, "passes": passes, "verify": verify}
-    compiling |= {"quantize": quantize, "exclude": exclude, "background": background}
-    checked = _options_from({**capturing, **compiling, **more}, options)
+    serving = {"quantize": quantize, "exclude": exclude, "background": background}
+    checked = _options_from({**capturing, **compiling, **serving, **more}, options)
     logs.check_environment()
     folder.size_cap()  # a wrong setting is refused now, not in the middle of a call
     turned_off = disable or environment_flag("FIRESTEEL_DISABLE") or not _is_supported()

@@ -62,7 +62,7 @@ class DeferredCall(FirstCall):
 
     def _work(self, has_copies: bool) -> None:
         with self._modes.installed():
-            inputs, result = _unseen(self._inputs.restored), self._result and _unseen(self._result.restored)
+            inputs, result = _unseen(self._inputs.restored), _unseen(self._result.restored) if self._result else None
             result_copies = self._result.copies if self._result else {}
             self._compile(PastCall(inputs, self._inputs.copies if has_copies else None, result, result_copies))
 

@@ -30,7 +30,7 @@ _IMMUTABLE_TYPE = 1 << 8  # as the classes of C code are
 _BASES = (object, tuple, list, dict, set, OrderedDict, deque, types.SimpleNamespace, types.CellType)
 _OPAQUE = (torch.nn.Module, enum.Enum)
 _ATOMS = (type(None), bool, int, float, str, torch.dtype)
-_SEQUENCE_ITERATORS = {type(each) for sample in ((), [], range(0), "") for each in (iter(sample), reversed(sample))}
+_SEQUENCE_ITERATORS = {type(each) for sample in ((0,), [0], range(0), "") for each in (iter(sample), reversed(sample))}
 _VIEWS = [getattr(base, name) for base in (dict, OrderedDict) for name in ("keys", "values", "items")]
 _MAPPING_ITERATORS = {type(iter(view(OrderedDict()))) for view in _VIEWS}
 

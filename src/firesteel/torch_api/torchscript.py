@@ -26,7 +26,7 @@ def translation(script: Any) -> Callable[..., Any]:
     if script not in _translations:
         writer = _Writer()
         source = writer.function(_inlined(script), script.schema)
-        scope = {each.__name__: each for each in (untranslated, attribute, of_type, torch, math)}
+        scope: dict[str, Any] = {each.__name__: each for each in (untranslated, attribute, of_type, torch, math)}
         scope |= {"aten": torch.ops.aten, "constants": writer.constants, "DTYPES": _DTYPES, "__name__": "TorchScript"}
         _translations[script] = execute(source, "translation of TorchScript", scope)["script"]
     return _translations[script]

@@ -81,7 +81,7 @@ def attach_checks(
             state.pending[CheckKind.BACKWARD] = graph_check.watch_for_backward
             state.unverified_backward = tuple(backward)
     reference = aten.compile_captured(shared).load() if shared and rehearsal else None
-    python_check = rehearsal and PythonCheck(state, segment, rehearsal, graph_check, name, options, reference)
+    python_check = PythonCheck(state, segment, rehearsal, graph_check, name, options, reference) if rehearsal else None
     if python_check:
         state.pending[CheckKind.PYTHON] = python_check
     state.apply()

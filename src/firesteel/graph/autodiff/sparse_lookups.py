@@ -19,7 +19,7 @@ class SparseLookup(NamedTuple):
     table: Edge
     indices: Tensor
     rows: Tensor  # of the gradient, one for each index
-    count: int  # of the table's rows
+    table_rows: int
     padding: int
 
 

@@ -142,7 +142,7 @@ class Splitter:
         info = ClusterInfo(
             routes=routes[: len(cluster.upstream)],
             lookups=tuple(
-                (cluster.upstream.index(each.table), next(parts), next(parts), each.count, each.padding)
+                (cluster.upstream.index(each.table), next(parts), next(parts), each.table_rows, each.padding)
                 for each in cluster.lookups
             ),
             saves=bool(saves.tensors or held) or any(call.saves for call in cluster.calls),

@@ -39,7 +39,7 @@ def varying_symbols(body: Sequence[ir.Statement], loop: Symbol) -> set[Symbol]:
     for statement in statements(body):
         if isinstance(statement, ir.Reload | ir.Scan | ir.Hadamard | ir.Reduce | ir.Carry):
             varying.add(statement.result)
-        elif isinstance(statement, ir.Store | ir.Check | ir.SerialLoop):
+        elif isinstance(statement, ir.Store | ir.Check | ir.SerialLoop | ir.Yield):
             continue
         elif not varying.isdisjoint(dependencies(statement)):
             varying.add(statement.symbol if isinstance(statement, ir.IndirectIndex) else statement.result)

@@ -364,7 +364,7 @@ def _name(value: ir.Value) -> str:
 
 
 def _defined_by(statement: ir.Statement) -> ir.Value | ix.Symbol | None:
-    if isinstance(statement, ir.Store | ir.Check | ir.SerialLoop):
+    if isinstance(statement, ir.Store | ir.Check | ir.SerialLoop | ir.Yield):
         return None
     return statement.symbol if isinstance(statement, ir.IndirectIndex) else statement.result
 

@@ -69,7 +69,7 @@ class DryRun:
         if cls is slice:
             return slice(*[self.stand_in(env.field(value, name)) for name in ("start", "stop", "step")])
         if type(value) is Symbolic and is_plain(cls):
-            return cls(self._or_guess(value.example, 0 if cls is bool else 1))
+            return cls(self._or_guess(value.example, 0 if cls is bool else 1))  # type: ignore[call-arg]
         if issubclass(cls, numpy.dtype):
             return dtype_of(tracer, value)
         if isinstance(value, Concrete) and (cls in (int, float) or issubclass(cls, numpy.number)):

@@ -78,7 +78,7 @@ class _StandIns:
         if cls is slice:
             return slice(*[self.of(tracer.env.field(value, name)) for name in ("start", "stop", "step")])
         if type(value) is Symbolic:
-            return cls(_hint(value.example))
+            return cls(_hint(value.example))  # type: ignore[call-arg]
         return value.obj if isinstance(value, Concrete) else refuse(f"a {cls.__name__} meets a jagged tensor")
 
     def _offsets(self, value: Value) -> Tensor:

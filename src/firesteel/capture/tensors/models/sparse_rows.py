@@ -110,7 +110,11 @@ def _method(*functions: Any) -> Callable[[Rule], Rule]:
         parts = _parts(tracer, args[0]) if len(args) == 1 and not kwargs else None
         return parts and rule(tracer, parts, args[0])
 
-    return lambda rule: _rule(*functions)(partial(call, rule)) and rule
+    def register(rule: Rule) -> Rule:
+        _rule(*functions)(partial(call, rule))
+        return rule
+
+    return register
 
 
 _PARTS = "_indices", "_values"

@@ -85,7 +85,8 @@ def attribute(tracer: TorchTracer, module: Value, name: Value) -> Value:
     if not isinstance(module, Concrete) or type(module.obj) is not torch.ScriptModule:
         raise GraphBreak("an attribute of a TorchScript object is read")
     key = tracer.constant(name)
-    return tracer.env.found(module.obj.getattr(key), tracer.env.source_of(module).method("getattr", literal(key)))
+    script: Any = module.obj
+    return tracer.env.found(script.getattr(key), tracer.env.source_of(module).method("getattr", literal(key)))
 
 
 @register_in(ON_DEMAND, torch.jit.RecursiveScriptModule)

@@ -182,8 +182,8 @@ class SingleRow:
         assert self._sizes is not None
         if fake.constant is not None:
             return fake  # type: ignore[no-any-return]
-        strides = self._differing[id(fake)][1].strides if id(fake) in self._differing else None
-        sizes, strides = (list(map(self._sizes.at_one, each)) for each in (fake.shape, strides or fake.stride()))
+        own = self._differing[id(fake)][1].strides if id(fake) in self._differing else None
+        sizes, strides = (list(map(self._sizes.at_one, each)) for each in (fake.shape, own or fake.stride()))
         with torch.inference_mode(False):
             twin = self._fakes.tensor(sizes, strides, fake.dtype, fake.device)
             return with_history(twin.requires_grad_()) if fake.requires_grad else twin

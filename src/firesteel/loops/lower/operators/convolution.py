@@ -271,7 +271,8 @@ def _filter_gradient(cx: Context, gradient: Lazy, image: Lazy, slides: Slides, g
     wanted = split_k_parts(cx, outputs, inputs, rows.sizes[0])
     parts = max(each for each in range(1, wanted + 1) if divide_exactly(pixels[0], each) is not None)
     kind = FilterGradient(convolution_of(slides, groups), window, parts)
-    innermost, lanes = ([1, 1], 1) if is_depthwise else ([(1, 0), 1], -1)
+    innermost: list[int | tuple[int, int]] = [1 if is_depthwise else (1, 0), 1]
+    lanes = 1 if is_depthwise else -1
     shares = cx.contract(
         kind, [rows, image], (parts, *sizes), image.dtype, innermost=innermost, result_innermost=lanes
     )[0]

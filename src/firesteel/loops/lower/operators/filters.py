@@ -37,7 +37,7 @@ class Filter(NamedTuple):
     If it `is_ragged`, a weight of NaN marks a tap that is absent, which not even a NaN in the input gets through.
     """
 
-    count: Index  # of outputs
+    outputs: Index
     taps: Index
     source: Callable[[Index, Index], Source]  # which never decreases along either argument
     weights: Callable[[Index, Index], Sequence[Term]] = lambda i, n: ()
@@ -66,7 +66,7 @@ def transposed(cx: Context, filter_: Filter, size: Index, taps: Index, lasts: La
 
     `lasts` has the last input of each output, unless that is its last tap's.
     """
-    count, dtype = filter_.count, widened(cx.dtype)
+    count, dtype = filter_.outputs, widened(cx.dtype)
     assert isinstance(filter_.taps, int)
     own_taps = range(filter_.taps)
 
@@ -132,7 +132,7 @@ def cheapest_passes(
 def filtered(cx: Context, x: Lazy, filters: Mapping[int, Filter]) -> Lazy:
     """Apply a filter along each of some axes."""
     may_join = _is_unrolled(product(each.taps for each in filters.values()))
-    for axes in cheapest_passes(cx, x, {axis: (each.count, each.taps) for axis, each in filters.items()}, may_join):
+    for axes in cheapest_passes(cx, x, {axis: (each.outputs, each.taps) for axis, each in filters.items()}, may_join):
         x = _one_pass(cx, x, [(axis, filters[axis]) for axis in axes])
     return x
 
@@ -144,7 +144,7 @@ def _is_unrolled(taps: Index) -> bool:
 def _one_pass(cx: Context, x: Lazy, filters: Sequence[tuple[int, Filter]]) -> Lazy:
     sizes = x.sizes
     for axis, filter_ in filters:
-        sizes = replaced(sizes, axis, filter_.count)
+        sizes = replaced(sizes, axis, filter_.outputs)
     if not _is_unrolled(filters[0][1].taps):
         ((axis, filter_),) = filters
 

@@ -57,7 +57,8 @@ class Team:
         b = self.b
         with b.loop(LINE, threads * LINE + HEAD_WORDS, LINE) as line:
             b.store(self.memory + line, b.value(0, int64, LINE))
-        for field, value in {SPINS: spins, SLEPT_ON: 0, AWAITED: 0, TICKET: FIRST_TICKET}.items():
+        self[SPINS] = spins
+        for field, value in {SLEPT_ON: 0, AWAITED: 0, TICKET: FIRST_TICKET}.items():
             self[field] = value
 
     def __getitem__(self, field: int) -> SSAValue:

@@ -205,8 +205,8 @@ def emit(
                 elif g.is_store_bound:
                     _prefetch_result(g, prefetcher.urgent, item, top + row, height, block)
                 elif streams_left:
-                    following = k.min(rows - row - height, STRIP)
-                    _prefetch_strip(g, prefetcher.urgent, left.at(top + row + height, first), following, block)
+                    ahead = k.min(rows - row - height, STRIP)
+                    _prefetch_strip(g, prefetcher.urgent, left.at(top + row + height, first), ahead, block)
                 gemm = BlockGemm(strip, panels, out, height, columns, steps, first > 0, prefetcher, indirection)
                 gemm._replace(groups=g.groups_at(top + row, column, first)).emit(k, registers)
                 with k.when(block.is_last):
@@ -257,7 +257,7 @@ def _grid(g: GemmEmitter, nc: IntValue) -> Grid:
     is_tall = (rows >= 2 * WORTH_PACKING) & (MAX_WEIGHTS_PER_ROW * rows >= weights) & (g.columns > nc)
     threads_per_item = ceil_div(k.threads, k.max(g.batch, 1))
     if k.has_large_team:
-        grid = choose_grid(g, threads_per_item, nc)
+        grid = choose_grid(g, k.value(threads_per_item), nc)
         fitting = round_up(ceil_div(rows, MAX_PARTITION), grid.partitions)
         return grid._replace(partitions=k.pick(is_tall, fitting, grid.partitions))
     if is_tall is False:

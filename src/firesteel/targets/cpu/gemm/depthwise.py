@@ -99,8 +99,8 @@ class PatchEmitter:
     ) -> None:
         """`start` is the first window of the band, which begins at line `top` of the result."""
         g, k = self.g, self.k
-        strides = (k.index(axis.left) for axis in (self.lines, self.line, self.along))
-        band = Windows(start, *strides, g.offset_table(self.taps, "left"))
+        down, across, along = (k.index(axis.left) for axis in (self.lines, self.line, self.along))
+        band = Windows(start, down, across, along, g.offset_table(self.taps, "left"))
         stop = self.length if self.taps else (piece + 1) * self.width
         with k.loop(0, lines, self.height, runs=True) as y, k.loop(piece * self.width, stop, self.width) as x:
             windows = band._replace(start=start + y * band.line_stride)
@@ -297,8 +297,8 @@ def emit_gradient(g: GemmEmitter) -> None:
     pitch, width = k.index(g.axes.sums[0].left), capped(channels, GRADIENT_VECTORS * lanes)
     blocks, count = ceil_div(channels, width), static(g.columns)
     sums = g.scratch(GRADIENT_VECTORS, count * lanes)
-    strides = [k.index(axis.right) for axis in (lines, line, along)]
-    image = Windows(g.right, *strides, g.offset_table(taps, "right"))
+    down, across, by_tap = (k.index(axis.right) for axis in (lines, line, along))
+    image = Windows(g.right, down, across, by_tap, g.offset_table(taps, "right"))
 
     def sum_lines(part: IntValue, number: IntValue, top: IntValue, column: IntValue, out: PointerValue) -> None:
         at = lambda axes, side: g.offset(part, [parts], side) + g.offset(number, axes, side)

@@ -71,7 +71,7 @@ def _search(b: IRBuilder, best: PointerValue, threads: SSAValue, gemm: _Gemm) ->
                     b.store(best + position, b.value(value))
 
 
-def _cost(b: IRBuilder, gemm: _Gemm, grid: Grid, across: SSAValue, blocks: SSAValue) -> SSAValue:
+def _cost(b: IRBuilder, gemm: _Gemm, grid: Grid, across: SSAValue, blocks: IntValue) -> SSAValue:
     """Estimate the longest share, for each term of the sum. `across` threads cut up `blocks` as `chunks` does."""
     height = round_up(ceil_div(gemm.rows, grid.partitions), gemm.grain)
     grains = ceil_div(height, gemm.mr)

@@ -178,7 +178,7 @@ class Epilogue:
     def store_stride(self, axis: int) -> ix.Index | None:
         """How far its first store moves along an axis of the result, if that is the same everywhere."""
         store = next((each for each in self.kernel.body if isinstance(each, ir.Store)), None)
-        return store and ix.stride_along(store.index, self.kernel.loops[axis])
+        return ix.stride_along(store.index, self.kernel.loops[axis]) if store else None
 
     def destination(self, indices: Sequence[IntValue]) -> PointerValue | None:
         """The address of its first store for an element, to prefetch. None for scratch, or if it depends on data."""

@@ -93,7 +93,7 @@ UFUNCS: dict[str, Ufunc] = {
 }
 
 
-def _ufunc(ufunc: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _ufunc(ufunc: Ufunc | Callable[..., Tensor]) -> Callable[..., Tensor]:
     def definition(call: Call, *operands: Operand) -> Tensor:
         return ufunc(call, *operands)
 

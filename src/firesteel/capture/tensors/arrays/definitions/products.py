@@ -44,7 +44,8 @@ def tensordot(call: Call, a: Tensor, b: Tensor, axes: Any = 2) -> Tensor:
     left, right = (list(each) if isinstance(each, range) else sizes_of(each) for each in axes)
     if any(a.shape[one] != b.shape[other] for one, other in zip(left, right)):  # torch would broadcast them
         raise ValueError("the summed axes differ in size")
-    return call.screen(torch.tensordot(*_factors(call, a, b), (left, right)))
+    first, second = _factors(call, a, b)
+    return call.screen(torch.tensordot(first, second, (left, right)))
 
 
 @defines("einsum", any_size=True)

@@ -169,14 +169,15 @@ def _ignoring_nans(function: Callable[..., Tensor], fill: float) -> Callable[...
     return reduce
 
 
-for _names, _function in {
+_SELECTIONS: dict[str, Callable[..., Tensor]] = {
     "max amax": torch.amax,
     "min amin": torch.amin,
     "any": torch.any,
     "all": torch.all,
     "nanmax": _ignoring_nans(torch.amax, -math.inf),
     "nanmin": _ignoring_nans(torch.amin, math.inf),
-}.items():
+}
+for _names, _function in _SELECTIONS.items():
     defines(_names, any_size=True)(_selecting(_function))
 
 

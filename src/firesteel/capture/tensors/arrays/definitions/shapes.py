@@ -145,7 +145,8 @@ def repeat(call: Call, a: Tensor, repeats: Data, axis: int | None = None) -> Ten
     x, axis = (a.reshape(-1), 0) if axis is None or not a.dim() else (a, axis_of(axis, a.dim()))
     if isinstance(repeats, (Tensor, tuple, list)):
         return x.repeat_interleave(torch.as_tensor(repeats, dtype=torch.int64, device="cpu"), axis)
-    return x.unsqueeze(axis + 1).expand(*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :]).flatten(axis, axis + 1)
+    sizes: list[Any] = [*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :]]
+    return x.unsqueeze(axis + 1).expand(sizes).flatten(axis, axis + 1)
 
 
 # Joining and splitting
@@ -214,7 +215,8 @@ def pad(call: Call, array: Tensor, pad_width: Any, mode: str = "constant", *, co
     widths = [(pair[0], pair[-1]) for pair in pairs] * (array.dim() // len(pairs))
     if mode == "constant":
         require(not isinstance(constant_values, Tensor), "has several constants")
-        return torch.constant_pad_nd(array, [each for pair in reversed(widths) for each in pair], constant_values)
+        margins = [each for pair in reversed(widths) for each in pair]
+        return torch.constant_pad_nd(array, margins, constant_values)  # type: ignore[arg-type]
     require(mode in _PADDINGS, f"has the mode {mode!r}")
     for axis, (before, after) in enumerate(widths):
         size = array.shape[axis]

@@ -145,5 +145,5 @@ def _as_numpy_has_it(result: Tensor, dtype: torch.dtype, order: Sequence[int] | 
     require(result.dim() == len(order), "has another number of dimensions")
     if list(order) == sorted(order):
         return result.to(dtype, memory_format=torch.contiguous_format, copy=True)
-    dense = result.permute(order).to(dtype, memory_format=torch.contiguous_format, copy=True)
+    dense = result.permute(list(order)).to(dtype, memory_format=torch.contiguous_format, copy=True)
     return dense.permute([list(order).index(axis) for axis in range(len(order))])
