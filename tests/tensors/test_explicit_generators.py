@@ -98,3 +98,25 @@ def test_a_checkpoint_draws_again_as_in_eager():
         return x.grad, generator.get_state()
 
     agree(scenario)
+
+
+class NoisyGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, generator):
+        ctx.generator = generator
+        return x + 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * torch.rand(gradient.shape, generator=ctx.generator), None
+
+
+def test_a_custom_backward_draws_from_the_generator_that_its_call_was_given():
+    def scenario(compile):
+        fast, seen = compile(lambda x, generator: NoisyGradient.apply(x * 2, generator).sin()), []
+        for generator in seeded(0), seeded(1):
+            x = torch.ones(8, requires_grad=True)
+            seen += torch.autograd.grad(fast(x, generator).sum(), x), generator.get_state()
+        return seen
+
+    assert_compiled(agree(scenario, fullgraph=True))

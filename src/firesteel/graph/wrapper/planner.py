@@ -87,17 +87,19 @@ class WrapperPlanner:
         return target
 
     def _translate(self, tree: Any) -> Any:
-        """Replace the fake tensors and symbolic scalars in a nested value by values of the IR."""
+        """Replace the fake tensors, generators and symbolic scalars in a nested value by values of the IR."""
 
         def leaf(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return self._variable(value)
             if isinstance(value, torch.Size):
                 return ir.ShapeOf(self._translate(list(value)))
+            if isinstance(value, torch.Generator):  # the stand-in for an input, kept on a custom function's context
+                return next(ref for ref, each in self._inputs.items() if each.value is value)
             node = self._traced.builder.scalar(value)
             return (self._scalars.get(node) or self._result(node)) if isinstance(node, Node) else node
 
-        return map_leaves(leaf, tree, (Tensor, torch.Size, *SYMBOLIC))
+        return map_leaves(leaf, tree, (Tensor, torch.Size, torch.Generator, *SYMBOLIC))
 
     def _variable(self, tensor: Tensor) -> ir.Variable:
         """Return the variable for the real tensor that a fake one stands for."""
