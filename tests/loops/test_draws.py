@@ -137,3 +137,11 @@ def test_threads_share_out_the_stream_with_aten():
     torch.manual_seed(0)
     rows = lambda tensors: sorted(tuple(each[::999].tolist()) for each in tensors)
     assert rows(sum(drawn, [])) == rows(eager() for _ in range(4 * draws))
+
+
+def test_a_draw_has_eagers_strides_which_decide_the_order_of_the_next():
+    def function(x):
+        drawn = torch.normal(x, x), torch.normal(0.0, x), torch.poisson(x), F.rrelu(-x, training=True)
+        return [(each, torch.rand_like(each)) for each in (*drawn, torch._standard_gamma(x))]
+
+    assert_eagers(firesteel.compile(function, fullgraph=True, verify="never"), function, torch.rand(9, 11).t())

@@ -200,7 +200,7 @@ def _fixed_parts() -> dict[str, str]:
         "torch": f"{torch.__version__} ({(torch.version.git_version or '')[:8]})",
         "Python": f"{platform.python_version()}{getattr(sys, 'abiflags', '')} on {sys.platform}",
         "Triton": _version_of("triton"),  # a GPU's code was verified with it
-        "torch's kernels": torch.backends.cpu.get_cpu_capability(),  # they decide how its int4 weights are packed
+        "torch's kernels": torch.backends.cpu.get_cpu_capability(),  # they decide its int4 packing and its random bits
         "CPU": cpu.model,
         "CPU features": " ".join(sorted(name for name in cpu.features if name.startswith(FEATURE_PREFIXES))),
     }

@@ -25,7 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from firesteel.process.shield import run_in_thread
 from firesteel.support.tested import Shortcut, is_tested
-from firesteel.support.trees import map_leaves
+from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import aten_properties, operators
 from firesteel.torch_api.dispatch_modes import CPU, DEVICE, META, bypassing_modes
 from firesteel.torch_api.fakes.dry_runs import TensorSpec, dry_run
@@ -155,7 +155,9 @@ class FakeMode(FakeTensorMode):
                 _in_fake_kernel.reset(token)
 
         correct = CORRECTIONS.get(op.name())
-        return correct(infer, *args, **kwargs) if correct and getattr(args[0], "fake_device", None) == CPU else infer()
+        if correct and getattr(next(leaves(args, Tensor), None), "fake_device", None) == CPU:
+            return correct(infer, *args, **kwargs)
+        return infer()
 
 
 @functools.cache
@@ -294,6 +296,10 @@ def _with_first_result_in(layout: torch.memory_format, results: Any) -> Any:
     return _with_first_result_in(layout, results[0]), *results[1:]
 
 
+def _contiguous(infer: Infer, *_: Any, **__: Any) -> Any:
+    return _with_first_result_in(torch.contiguous_format, infer())
+
+
 def _as_first_operand(infer: Infer, x: Tensor, *_: Any, **__: Any) -> Any:
     return _with_first_result_in(suggest_memory_format(x), infer())
 
@@ -335,7 +341,10 @@ def _grouped_mm(infer: Infer, left: Any, right: Any, offs: Any = None, bias: Any
     return _new(left, sizes, torch.contiguous_format) if are_aligned else infer()
 
 
-_CONTIGUOUS = "grid_sampler_2d grid_sampler_3d log_sigmoid_forward nll_loss2d_forward"
+_CONTIGUOUS = """
+    _standard_gamma grid_sampler_2d grid_sampler_3d log_sigmoid_forward nll_loss2d_forward normal.Tensor_Tensor
+    normal.float_Tensor poisson rrelu_with_noise rrelu_with_noise_functional
+    """
 _AS_FIRST_OPERAND = """
     _native_batch_norm_legit _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training channel_shuffle max_unpool2d native_batch_norm reflection_pad2d
@@ -348,10 +357,11 @@ _RESIZED = """
 _BACKWARDS = " ".join(f"{name}_backward" for name in _RESIZED.split())
 # Each correction takes an Infer, and the operator's arguments.
 _FAMILIES: dict[str, Callable[..., Any]] = {
-    _CONTIGUOUS: lambda infer, *_, **__: _with_first_result_in(torch.contiguous_format, infer()),
+    _CONTIGUOUS: _contiguous,
     _AS_FIRST_OPERAND: _as_first_operand,
     _RESIZED: _resized,
     _BACKWARDS: lambda infer, gradient, _, sizes, *__, **___: _new(gradient, sizes, suggest_memory_format(gradient)),
+    "angle": lambda infer, x: _contiguous(infer) if x.is_complex() else infer(),
     "roll": lambda infer, x, shifts, dims=(): _as_first_operand(infer, x) if dims else infer(),
     "_grouped_mm": _grouped_mm,
     "unique_dim": _unique_along,
