@@ -287,3 +287,14 @@ def test_an_optimizer_updates_complex_parameters_in_kernels(kind):
     with programs() as made:
         torch.testing.assert_close(trained(firesteel.compile), trained(lambda each: each))
     assert made[-1].written and calls_in(made[-1]) == []
+
+
+def test_a_conjugate_that_aten_makes_keeps_its_flag():
+    firesteel.reset()
+    assert firesteel.compile(lambda z: z.conj().imag + 1, fullgraph=True)(numbers(0, 6)).shape == (0, 6)
+    assert not firesteel.stats()["reruns"]
+
+
+@pytest.mark.slow
+def test_an_angle_is_contiguous_at_any_size():
+    check(lambda z: z.angle(), lambda: [numbers(6, 7).t()], dynamic=True)

@@ -21,7 +21,7 @@ from firesteel.loops.lower.stages import BufferStage, HostCall, Lazy, NodeOrigin
 from firesteel.loops.lower.terms import Formula
 from firesteel.report.events import left_to_aten
 from firesteel.runtime.ops.functional import update, updated, updates_between
-from firesteel.runtime.ops.pairs import from_pairs
+from firesteel.runtime.ops.pairs import clone_conjugate, from_pairs
 from firesteel.support import fx_nodes
 from firesteel.support.fx_nodes import tensor_of, value_of
 from firesteel.support.trees import leaves, map_leaves
@@ -325,7 +325,7 @@ class HostCalls:
         return map_leaves(lambda view: self._clone(view.stage.memory, next(examples)), results, Lazy)
 
     def _clone(self, view: StridedView, example: torch.Tensor) -> Lazy:
-        return self._call(aten.clone.default, (view,), {}, example)
+        return self._call(clone_conjugate if example.is_conj() else aten.clone.default, (view,), {}, example)
 
     def _call(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], example: object) -> Any:
         call = self.cx.add(HostCall(target, args, kwargs, None))

@@ -27,5 +27,10 @@ def from_pairs(pairs: Tensor, is_conjugated: bool) -> Tensor:
     return (tensor.conj() if is_conjugated else tensor).data
 
 
+def clone_conjugate(tensor: Tensor) -> Tensor:
+    """Copy a lazy conjugate and keep its flag, which later views count on."""
+    return tensor.conj().clone().conj()
+
+
 def interleave(real: Tensor, imaginary: Tensor) -> Tensor:
     return torch.stack([real, imaginary], -1)
