@@ -215,7 +215,7 @@ def test_what_is_invariant_leaves_the_loop():
     def turn(t, x, weight, picks):
         return [tanh(x @ aten.index_select.default(weight, 0, picks))]
 
-    x, weight, picks = torch.randn(3, 8), torch.randn(10, 8), torch.randint(10, (8,))
+    x, weight, picks = torch.randn(3, 12), torch.randn(10, 12), torch.randint(10, (12,))
     function = lambda n, x, *invariants: loop(turn, n, [x], invariants)
     compiled = checked(function, (2, x, weight, picks), (0, x, weight, picks + 10))
     assert [type(step) for step in steps_of(compiled, ir.Loop)[-1].body] == [ir.Contract]
