@@ -21,7 +21,8 @@ WORK, FIRST_THREAD, SHARED, PRIVATE, PRIVATE_STRIDE, FIRST_ARGUMENT = range(6)
 
 # A team shares an array of int64 on the leader's stack. Fields whose writers differ lie in separate cache lines.
 LINE = 8
-FAILED, SPINS, SLEPT_ON, AWAITED = range(4)  # the ticket that a helper sleeps on, and the count that the leader does
+FAILED, SPINS, FLOAT_MODE = range(3)
+SLEPT_ON, AWAITED = range(3, 5)  # the ticket that a helper sleeps on, and the count that the leader does
 TICKET, PHASE, KERNELS = range(LINE, LINE + 3)  # what the leader has posted
 ADDRESS, WORDS, END = KERNEL_FIELDS = range(3)  # for each of KERNELS. Its parts end at END
 MAX_KERNELS = (3 * LINE - KERNELS) // len(KERNEL_FIELDS)
@@ -46,6 +47,22 @@ def line_of(team: PointerValue, part: IntValue) -> PointerValue:
     return team + (part * LINE + HEAD_WORDS)
 
 
+def _float_mode(b: IRBuilder) -> SSAValue:
+    """Read the thread's control register, which says how to round and whether denormals are flushed."""
+    if not b.machine.is_x86:
+        return b.call_for(int64, "llvm.aarch64.get.fpcr", declare=True)
+    word = b.stack(int32, 1)
+    b.call("llvm.x86.sse.stmxcsr", word, declare=True)
+    return b.load(word).to(int64)
+
+
+def _set_float_mode(b: IRBuilder, mode: SSAValue) -> None:
+    if b.machine.is_x86:
+        b.call("llvm.x86.sse.ldmxcsr", b.spill(mode.to(int32)), declare=True)
+    else:
+        b.call("llvm.aarch64.set.fpcr", mode, declare=True)
+
+
 class Team:
     """Emits each side of the protocol."""
 
@@ -60,6 +77,7 @@ class Team:
         self[SPINS] = spins
         for field, value in {SLEPT_ON: 0, AWAITED: 0, TICKET: FIRST_TICKET}.items():
             self[field] = value
+        self[FLOAT_MODE] = _float_mode(b)
 
     def __getitem__(self, field: int) -> SSAValue:
         return self.b.load(self.memory + field)
@@ -95,12 +113,15 @@ class Team:
         self._await(helpers)
 
     def help(self, thread: SSAValue) -> None:
-        b = self.b
+        """A helper takes on the leader's floating-point mode, or a result would depend on who has run each part."""
+        b, own_mode = self.b, _float_mode(self.b)
+        _set_float_mode(b, self[FLOAT_MODE])
         ticket = b.variable(FIRST_TICKET)
         with b.repeat_while(lambda: (ticket.value & (SERIAL - 1)).ne(0)):
             last = ticket.value
             ticket.value = self._wait(TICKET, lambda now: now.ne(last), SLEPT_ON, last, HELPER_SPINS)
             self._run_unclaimed(ticket.value, thread)
+        _set_float_mode(b, own_mode)
         self._finish_one()
 
     def run_part(self, kernel: SSAValue, words: PointerValue, part: IntValue, parts: IntValue) -> None:
