@@ -59,6 +59,13 @@ def test_long_scatters(team):
     assert (longest_serial_loop(only(made)) < N) == (team > 3)
 
 
+def test_a_long_scatter_keeps_the_signs_of_zeros():
+    values = torch.tensor([0.0, -0.0, 1.0, -1.0]).repeat(N // 4)
+    inputs = torch.full((4,), -0.0), torch.tensor([0, 1, 2, 2]).repeat(N // 4), values
+    with thread_count(16):
+        compiled(lambda base, places, values: 1 / base.index_add(0, places, values), inputs)
+
+
 @pytest.mark.parametrize("team", TEAMS)
 def test_sums_of_columns_and_gradients_of_embeddings(team):
     def function(x, table, tokens):

@@ -97,9 +97,8 @@ def scatter_in_parts(
         place, inside = copies.place([part, *locate(point)]), holds(mask_of((position, None, extent)))
         return [StageWrite(sizes, place, values.at(point), tuple(each + 1 for each in ordered), combine, inside)]
 
-    blank = cx.map((parts, *base.sizes), lambda _: constant(ir.identity(combine, base.dtype), base.dtype))
-    copies = cx.update(blank, writes, dense(blank.sizes))
-    total = cx.fold(combine, base.sizes, [parts], lambda at, step: copies.at([*step, *at]))
-    at = axes_of(base.sizes)
-    changes = ~total.at(at).eq(0) if combine == "add" else None  # adding 0 would turn an untouched -0 into 0
-    return cx.update(base, lambda out: [StageWrite(base.sizes, out.place(at), total.at(at), (), combine, changes)])
+    is_float_sum = combine == "add" and base.dtype.is_floating_point
+    neutral = -0.0 if is_float_sum else ir.identity(combine, base.dtype)  # adding 0 would turn an untouched -0 into 0
+    blank = cx.map((parts, *base.sizes), lambda _: constant(neutral, base.dtype))
+    copies, at = cx.update(blank, writes, dense(blank.sizes)), axes_of(blank.sizes)
+    return cx.update(base, lambda out: [StageWrite(blank.sizes, out.place(at[1:]), copies.at(at), (0,), combine)])
