@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from loop_harness import compiled, programs
+from native_harness import thread_count
 from torch.nn import functional as F
 
 import firesteel
@@ -22,10 +23,8 @@ def ends(*counts):
 
 @pytest.fixture
 def three_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
+    with thread_count(3):
+        yield
 
 
 def test_groups_of_every_size_with_their_gradients(three_threads):

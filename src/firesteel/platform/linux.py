@@ -8,6 +8,7 @@ import itertools
 import mmap
 import os
 import platform
+import re
 import stat
 import threading
 import time
@@ -119,7 +120,8 @@ class Linux(Platform):
 
     def cpu_time_of_others(self) -> float:
         with suppress(OSError, ValueError, IndexError):
-            return _busy_seconds(Path("/proc/stat"), os.sched_getaffinity(0)) - time.process_time()
+            processors = os.sched_getaffinity(os.getpid())  # the same for any thread that asks, pinned or not
+            return _busy_seconds(Path("/proc/stat"), processors) - time.process_time()
         return 0.0
 
     def emit_clock(self, b: IRBuilder) -> SSAValue:
@@ -230,11 +232,11 @@ def _busy_seconds(statistics: Path, processors: set[int]) -> float:
 def _quotas(membership: Path, mounts: Path) -> list[int]:
     """Give the CPU quotas of the process's control group and of its ancestors, in whole cores."""
     try:
-        lines = membership.read_text().splitlines()
+        text = os.fsdecode(membership.read_bytes())
     except synchronous(OSError):
         return []
     found = []
-    for _, controllers, group in (line.split(":", 2) for line in lines):
+    for controllers, group in re.findall(r"^\d+:(.*?):(.*)", text, re.MULTILINE):
         if controllers and "cpu" not in controllers.split(","):
             continue
         root, names = (mounts / "cpu", VERSION_1_QUOTA) if controllers else (mounts, VERSION_2_QUOTA)

@@ -143,6 +143,20 @@ def test_the_leader_runs_the_parts_of_helpers_that_never_come(substitute, monkey
     torch.testing.assert_close(results, function(*inputs), rtol=1e-4, atol=1e-4)
 
 
+def test_helpers_flush_denormals_as_the_caller_does_and_only_for_its_call():
+    x = torch.full((1 << 21,), 1e-39)
+    run = load(lowered(double, x))
+    with thread_count(4):
+        before = double(x)  # which starts the pool
+        try:
+            assert torch.set_flush_denormal(True)
+            flushed = [run(x)[0] for _ in range(8)]
+        finally:
+            torch.set_flush_denormal(False)
+        assert not any(each.any() for each in flushed)
+        assert before.all() and double(x).all() and run(x)[0].all()
+
+
 def test_many_callers_on_few_cores_get_one_answer():
     inputs = chain_inputs()
     run = load(lowered(chain, *inputs))
@@ -168,6 +182,20 @@ def test_only_our_processors_count_and_not_what_is_niced(tmp_path):
     rows = ["cpu  9 9 9 9 9 9 9 9", "cpu0 1 50 2 70 80 4 8 90", "cpu1 999 0 0 0 0 0 0 0", "cpu10 16 0 0 0 0 0 0 0"]
     (tmp_path / "stat").write_text("\n".join([*rows, "intr 5 5"]))
     assert linux._busy_seconds(tmp_path / "stat", {0, 10}) == 31 / os.sysconf("SC_CLK_TCK")
+
+
+def test_odd_control_groups_are_skipped(tmp_path):
+    (tmp_path / "cgroup").write_bytes(b"\nnone\n0::/caf\xe9\n")
+    (tmp_path / "cpu.max").write_text("300000 100000")
+    assert linux._quotas(tmp_path / "cgroup", tmp_path) == [3]
+
+
+def test_a_pinned_thread_surveys_the_processors_of_the_process(monkeypatch):
+    monkeypatch.setattr(linux, "_busy_seconds", lambda _, processors: seen.append(processors) or 0.0)
+    seen, ours = [], os.sched_getaffinity(0)
+    with ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, [min(ours)])) as pool:
+        pool.submit(linux.Linux().cpu_time_of_others).result()
+    assert seen == [ours]
 
 
 def test_a_forked_child_has_no_callers(monkeypatch):
@@ -257,3 +285,18 @@ def test_small_steps_run_side_by_side_unless_one_needs_another():
     inputs = torch.randn(60, 100), torch.randn(61, 101), torch.randn(62, 102)
     assert overlaps_in(check_for_team(16, apart, *inputs)[1]) == [3]
     assert overlaps_in(check_for_team(16, in_turn, *inputs)[1]) == []
+
+
+def test_a_failed_check_beside_other_steps_stops_the_writes():
+    def function(table, rows, other, total):
+        found, beside = table[rows].softmax(1), other.softmax(1)
+        total.add_(found.sum() + beside.sum())
+        return found, beside
+
+    table, rows, other, total = torch.randn(9, 100), torch.randint(9, (60,)), torch.randn(61, 101), torch.zeros(())
+    with thread_count(16):
+        fast = firesteel.compile(function, fullgraph=True)
+        fast(table, rows, other, total)
+        with pytest.raises(IndexError):
+            fast(table, rows.index_fill(0, torch.tensor(59), 9), other, total)
+    assert total.item() == pytest.approx(121) and occupancy.shared.callers == occupancy.shared.threads == 0
