@@ -61,7 +61,7 @@ def test_a_platform_without_threads_gets_code_that_needs_none(substitute, monkey
 
 def test_kernels_are_timed_by_the_platforms_clock(substitute):
     substitute(WithACountingClock())
-    fast, inputs = firesteel.compile(project), (torch.randn(5, 8), torch.randn(8, 8))
+    fast, inputs = firesteel.compile(project), (torch.randn(5, 16), torch.randn(16, 8))
     fast(*inputs)
     with time_kernels() as times:
         fast(*inputs), fast(*inputs)
