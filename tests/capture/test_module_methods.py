@@ -11,6 +11,7 @@ import pytest
 import torch
 from capture_harness import Graphs, same
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import firesteel
 
@@ -229,3 +230,40 @@ def test_exclude_names_a_submodules_layers_from_the_top():
     with torch.no_grad():
         fast.run(lambda self: self.encoder(torch.randn(4, 64)))
     assert (firesteel.stats() - before)["layers_quantized"] == 1
+
+
+def test_a_submodules_own_call_runs_once(translator):
+    class Doubled(nn.Linear):
+        def __call__(self, x):
+            return super().__call__(x + 1) * 2
+
+    model, fast, graphs = translator
+    model.encoder[0] = Doubled(3, 3)
+    for _ in range(2):
+        same(fast.run(lambda self: self.encoder[0](X)), model.encoder[0](X))
+    assert graphs.calls == 2
+
+
+@pytest.mark.parametrize("part", [lambda self: self.encoder, lambda self: self], ids=["submodule", "forward"])
+def test_a_checkpoint_in_a_method_is_repeated_as_it_ran(part):
+    torch.manual_seed(0)
+    model, x = Translator(), torch.randn(3, 3, requires_grad=True)
+    fast = firesteel.compile(model)
+
+    def loss(self):
+        return checkpoint(part(self), x, use_reentrant=False).sum()
+
+    for _ in range(3):
+        same(torch.autograd.grad(fast.run(loss), x), torch.autograd.grad(loss(model), x))
+
+
+def test_a_method_in_a_checkpoint_runs_compiled(translator):
+    _, fast, graphs = translator
+    checkpoint(fast.run, lambda self: self.encoder(X), use_reentrant=False).sum().backward()
+    assert graphs.calls == 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_method_may_script_a_submodule():
+    fast = Graphs().compile(model := Translator())
+    same(fast.run(lambda self: torch.jit.script(self.encoder))(X), model.encoder(X))

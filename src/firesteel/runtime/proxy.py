@@ -214,7 +214,7 @@ def compiled_module(module: Any, dispatcher: Dispatcher, wrap: Wrap) -> Any:
 COPIERS = ("__getstate__", "_replicate_for_data_parallel")  # each copies the module's `__dict__`
 _NAMES = ("forward", *COPIERS)
 
-_active: ContextVar[tuple[ForwardRedirect, Redirector] | None] = ContextVar("firesteel_redirect", default=None)
+_active: ContextVar[tuple[ForwardRedirect, Redirector, Plan] | None] = ContextVar("firesteel_redirect", default=None)
 
 
 class ForwardRedirect:
@@ -229,7 +229,7 @@ class ForwardRedirect:
         self.users: list[None] = []  # a count that threads can share
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (active := _active.get()) and active[0] is self:
+        if (active := _active.get()) and active[0] is self and active[2].applies():
             return call_whole(active[1].compiled(self.__wrapped__), args, kwargs)
         return self.__wrapped__(*args, **kwargs)
 
@@ -293,7 +293,7 @@ class Redirector:
             is_plain = redirect is not None and not redirect.displaced and attributes.keys().isdisjoint(_NAMES)
             if redirect is None or not is_plain or redirect.__wrapped__ != self._module.forward:
                 redirect = self._redirect = ForwardRedirect(self._module)
-        token, plan_token = _active.set((redirect, self)), current_plan.set(plan)
+        token, plan_token = _active.set((redirect, self, plan)), current_plan.set(plan)
         try:
             redirect.users.append(None)
             if attributes.get("forward") is not redirect:

@@ -7,6 +7,7 @@ redirect leads to compiled code in that thread or task, and in no other.
 from __future__ import annotations
 
 import sys
+import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from firesteel.guards.helpers import transient_dicts
+from firesteel.torch_api.autograd import saved_tensor_hooks
 
 SLOT = "_compiled_call_impl"  # `Module.__call__` calls this in place of `_call_impl`, unless it is None
 _STACKS = (nn.ModuleList, nn.Sequential)
@@ -31,14 +33,25 @@ class Plan:
     def __init__(self, owner: Submodules, found: Iterator[Submodule]) -> None:
         self.owner = owner
         self.found = {id(each.module): each for each in found}
+        self.hooks = saved_tensor_hooks()  # those of the method's caller
         self._compiled: dict[int, Any] = {}
 
     def compiled(self, module: nn.Module) -> Any:
         """Return the compiled form of a submodule, or None for any other module."""
         if id(module) not in self._compiled and (found := self.found.get(id(module))):
             self.owner.opened.update(found.layers)
-            self._compiled[id(module)] = self.owner.compile(module, found.path)
+            # A class's own `__call__` has begun by now, and must not run twice.
+            is_plain = type(module).__call__ is nn.Module._wrapped_call_impl
+            self._compiled[id(module)] = self.owner.compile(module if is_plain else module._call_impl, found.path)
         return self._compiled.get(id(module))
+
+    def applies(self) -> bool:
+        """Tell whether calls may be redirected here.
+
+        A checkpoint that the method enters is repeated in the backward pass, when the redirects may be gone, and both
+        runs must save the same tensors.
+        """
+        return bool(saved_tensor_hooks() == self.hooks)
 
 
 current_plan: ContextVar[Plan | None] = ContextVar("firesteel_submodules", default=None)
@@ -63,9 +76,13 @@ class CallRedirect(tuple[()]):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, plan = sys._getframe(1).f_locals["self"], current_plan.get()
-        if plan is None or (compiled := plan.compiled(module)) is None:
+        if plan is None or not plan.applies() or (compiled := plan.compiled(module)) is None:
             return module._call_impl(*args, **kwargs)
         return call_whole(compiled, args, kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return types.FunctionType  # the only kind of attribute that `torch.jit.script` may fail on and go on
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(None), ()
