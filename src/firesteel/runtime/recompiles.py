@@ -38,7 +38,8 @@ def nearest(misses: Sequence[Miss]) -> Miss:
 def least_limit(variants: Sequence[Segment], compiled: int, cause: Hashable) -> int:
     """Return the least limit that allows one more variant. Those that share a graph count only towards the total."""
     caused = sum(each.cause == cause and not each.shares_graph for each in variants)
-    return max(caused + 2 if variants else 1, compiled // IN_ALL + 1)
+    graphs = min(caused + 2, compiled + 1)  # with the new one, and the one that the cause first changed from
+    return max(graphs, compiled // IN_ALL + 1)
 
 
 def explain_limit(name: str, options: Options, misses: Sequence[Miss], inputs: tuple[Any, ...]) -> str:
