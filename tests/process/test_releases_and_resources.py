@@ -74,6 +74,14 @@ def test_unknown_releases_are_compiled_without_raw_memory(unknown_releases, monk
     assert unsafe.handle_offset() == 0 and unsafe.metadata_fields(x) is None and unsafe.storage_state(x) is None
 
 
+def test_unknown_releases_keep_torchs_own_reasoning_about_sizes(unknown_releases, monkeypatch):
+    monkeypatch.setattr("firesteel.capture.tensors.recording.single_row.OneOrMore", None)
+    monkeypatch.setattr("firesteel.torch_api.divisions._like", None)
+    fast = firesteel.compile(lambda x: x + (x.shape[1] + 1) // 2 % 3, dynamic=True, fullgraph=True, backend="eager")
+    assert [fast(torch.zeros(size))[0, 0] for size in [(1, 3), (2, 5), (3, 7)]] == [2, 0, 1]
+    assert firesteel.stats()["graphs"] == 2
+
+
 def test_an_unusual_python_checks_its_guards_in_python(monkeypatch):
     monkeypatch.setitem(tested.TESTED, Shortcut.GUARD_TABLE, {"python": ()})
     monkeypatch.setattr("firesteel.runtime.segment.Checker", None)

@@ -7,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensor_harness import agree_on
 
+from firesteel.support.tested import Shortcut, is_tested
 from firesteel.torch_api.divisions import quotient, remainder
 from firesteel.torch_api.fakes.inference import InputFakes
 from firesteel.torch_api.symbolic import divisions_in, expression
 
+pytestmark = pytest.mark.skipif(not is_tested(Shortcut.DIVIDED_SIZES), reason=Shortcut.DIVIDED_SIZES.value)
 STEPS = st.tuples(
     st.integers(-4, 4).filter(bool), st.integers(-2, 2), st.integers(-9, 9), st.integers(1, 8), st.booleans()
 )
@@ -42,6 +44,11 @@ def test_a_size_has_one_division_after_any_number_of_stages():
         padded = size + remainder(7 - remainder(size, 7), 7)
         size = quotient(size + remainder(size, 2), 2)
         assert [len(divisions_in(expression(each))) for each in (padded, quotient(padded, 7), size)] == [1, 1, 1]
+
+
+def test_large_divisors_stay_apart():
+    calls = [(torch.randn(length),) for length in (4, 12)]
+    agree_on(lambda x: x + (len(x) - 9) // 2**40 // 2**40, *calls, dynamic=True, fullgraph=True)
 
 
 def test_an_operators_sizes_take_the_same_form_as_the_programs():

@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 from tensor_harness import agree
 from torch import nn
 
+from firesteel.support.tested import Shortcut, is_tested
+
+pytestmark = pytest.mark.skipif(not is_tested(Shortcut.ONE_ROW), reason=Shortcut.ONE_ROW.value)
 W = nn.Parameter(torch.linspace(-1, 1, 36).view(6, 6), requires_grad=False)
 SEVERAL_FIRST = pytest.param((3, 1, 2), id="several first")
 ONE_FIRST = pytest.param((1, 3, 1), id="one first", marks=pytest.mark.slow)
@@ -74,6 +77,9 @@ APART = {
     "branch": lambda x: x + 1 if len(x) > 1 else x - 1,
     "division": lambda x: x + 6 // (len(x) - 1),
     "evenly spaced": lambda x: x[:, 0, 0] + torch.linspace(1, 2, len(x)),
+    "a Python index": lambda x: x * [10, 20, 30][min(len(x), 2)],
+    "an axis": lambda x: x.softmax(min(len(x), 2) - 1),
+    "an index that wraps": lambda x: x + x[len(x) - 2].storage_offset(),
     "slice": lambda x: x[:2] * 2,
     "tail": lambda x: x[1:].sum(0),
     "index": lambda x: x[1] * 2,

@@ -20,6 +20,8 @@ class Shortcut(enum.Enum):
     LIGHT_FAKES = "torch's own fake mode is set up in full, which imports sympy"
     PARALLEL_LLVM = "machine code is made on one thread"
     SAMPLERS = "ATen draws all random numbers"
+    ONE_ROW = "a batch of one row gets a graph of its own"
+    DIVIDED_SIZES = "a size that is divided stage after stage becomes static"
 
 
 _PYTHONS = ("3.11", "3.12", "3.13", "3.14")
@@ -33,6 +35,8 @@ TESTED: dict[Shortcut, dict[str, tuple[str, ...]]] = {
     Shortcut.LIGHT_FAKES: {"torch": _TORCHES},
     Shortcut.PARALLEL_LLVM: {"llvmlite": ("0.50",)},
     Shortcut.SAMPLERS: {"torch": ("2.13",)},
+    Shortcut.ONE_ROW: {"torch": ("2.13",)},
+    Shortcut.DIVIDED_SIZES: {"torch": ("2.13",)},
 }
 
 

@@ -12,6 +12,8 @@ from typing import Any
 
 from firesteel.torch_api.symbolic import constant_of, expression
 
+MAX_MERGED = 1 << 24  # a merged divisor also scales sizes, and native code holds the product in 64 bits
+
 
 def quotient(size: Any, divisor: int) -> Any:
     """Return `size // divisor`, for a symbolic int and a positive divisor."""
@@ -64,6 +66,7 @@ def _floor(form: Any, divisor: int) -> Any:
     if all(factor < 0 for factor in terms.values()):
         return whole - _floor(divisor - 1 - rest, divisor)
     for term, factor in terms.items():
-        if factor == 1 and isinstance(term, FloorDiv) and (inner := term.args[1]).is_Integer and inner > 0:
-            return whole + _floor(term.args[0] + inner * (rest - term), int(inner) * divisor)
+        if factor == 1 and isinstance(term, FloorDiv) and (inner := term.args[1]).is_Integer:
+            if 0 < inner * divisor <= MAX_MERGED:
+                return whole + _floor(term.args[0] + inner * (rest - term), int(inner) * divisor)
     return whole + FloorDiv(rest, divisor)

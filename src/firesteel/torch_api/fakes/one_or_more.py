@@ -48,10 +48,14 @@ class OneOrMore:
             self._is_watching = before
 
     def _answer(self, node: Any, *args: Any, **kwargs: Any) -> Any:
-        question = node.expr
+        import sympy
+
+        question, is_number = node.expr, node.pytype is not bool
         answer = self._evaluate(node, *args, **kwargs)
-        if self._is_watching and node.pytype is bool and not self._ones.keys().isdisjoint(question.free_symbols):
-            if not holds_at_one(self._env, relation := question if answer else ~question):
+        # A number, such as `min(size, 2)` for an axis, changes values in ways that no shadow run sees.
+        if (self._is_watching or is_number) and not self._ones.keys().isdisjoint(question.free_symbols):
+            relation = sympy.Eq(question, answer) if is_number else question if answer else ~question
+            if not holds_at_one(self._env, relation):
                 self._answers[relation] = None
         return answer
 

@@ -25,6 +25,7 @@ from firesteel.process.quiet import quiet
 from firesteel.runtime.polyfills import operations
 from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import Stack
+from firesteel.support.tested import Shortcut, is_tested
 from firesteel.torch_api import divisions
 from firesteel.torch_api.fakes.mode import activated, unbacked_symbol
 from firesteel.torch_api.symbolic import SYMBOLIC_TYPES, constant_of, expression, hint_of, statically_known_true
@@ -291,6 +292,7 @@ def _on_ints(graph: OpRecorder, function: Callable[..., Any], operands: Sequence
         if examples[1] == 0:
             raise WillRaise("a division by zero")
     is_normalized = function in _DIVISIONS and type(examples[1]) is int and examples[1] > 0
+    is_normalized = is_normalized and is_tested(Shortcut.DIVIDED_SIZES)
     result = (_DIVISIONS[function] if is_normalized and graph.inputs.is_of_sizes(examples[0]) else function)(*examples)
     if type(result) is torch.SymBool:
         result = _decide(result)

@@ -20,6 +20,7 @@ from firesteel.capture.tensors.recording.call_cache import AliasSet, CallCache
 from firesteel.capture.tensors.recording.recorded_ops import RecordedOp, scalars_in
 from firesteel.report.logs import log
 from firesteel.support.interrupts import synchronous
+from firesteel.support.tested import Shortcut, is_tested
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.autograd import with_history
 from firesteel.torch_api.fakes.inference import InputFakes
@@ -73,6 +74,8 @@ class SingleRow:
         options = self._retrace.options
         if callable(options.backend) or options.passes:  # the user's code may take each symbol to be at least 2
             return None
+        if not is_tested(Shortcut.ONE_ROW):
+            return None
         if self._size is None and not self._retrace.needs_static_row:
             self._size, self._sizes = rows, OneOrMore(self._fakes.env)
         if self._sizes is None or rows != self._size:
@@ -121,7 +124,7 @@ class SingleRow:
             self.rule_out("attention has a faster kernel for one query")
             yield results
             return
-        noted = [self._differing.get(id(each), (None, _Difference()))[1] for each in operands]
+        noted = list(map(self._difference_of, operands))
         key = self._cache.key(*call, operands, *context, *(str(each.strides) for each in noted))
         shadow = None if key in self._verdicts else self._run(name, run, call, operands)  # first: `t_` changes a fake
         try:
@@ -182,7 +185,7 @@ class SingleRow:
         assert self._sizes is not None
         if fake.constant is not None:
             return fake  # type: ignore[no-any-return]
-        own = self._differing[id(fake)][1].strides if id(fake) in self._differing else None
+        own = self._difference_of(fake).strides
         sizes, strides = (list(map(self._sizes.at_one, each)) for each in (fake.shape, own or fake.stride()))
         with torch.inference_mode(False):
             twin = self._fakes.tensor(sizes, strides, fake.dtype, fake.device)
@@ -213,11 +216,26 @@ class SingleRow:
         is_view = [storage_key(twin) == storage_key(each) for each in shadow.operands]
         own = next((at for at, each in enumerate(operands) if aliases(each) is aliases(fake)), None)
         views = None if (own is not None) == any(is_view) else is_view.index(True) if own is None else own
+        if own is not None and is_view[own] and not self._starts_alike(fake, twin, operands[own]):
+            raise _DisagreesError
         same = list(map(_equal, strides, twin.stride()))
         is_loose = not all(is_same or _equal(size, 1) for is_same, size in zip(same, sizes))
         if is_loose and not any(is_view) and not _INDIFFERENT.fullmatch(name):
             raise _DisagreesError
         return _Difference(None if all(same) else twin.stride(), is_loose, views)
+
+    def _starts_alike(self, view: Tensor, twin: Tensor, base: Tensor) -> bool:
+        """Compare the offsets of the two runs' views. An index such as `len(x) - 2` wraps around only for one row."""
+        assert self._sizes is not None
+        if view is base or view.itemsize != base.itemsize or self._difference_of(base).is_loose:
+            return True
+        offset = view.storage_offset() - base.storage_offset()
+        if isinstance(offset, SYMBOLIC) and depends_on_data(offset):
+            return True
+        return _equal(self._sizes.at_one(offset), twin.storage_offset())
+
+    def _difference_of(self, fake: Tensor) -> _Difference:
+        return self._differing[id(fake)][1] if id(fake) in self._differing else _Difference()
 
     def _note(self, fake: Any, difference: _Difference, operands: Sequence[Tensor]) -> None:
         self._differing.pop(id(fake), None)
