@@ -119,6 +119,22 @@ def test_the_mask_is_what_mask_mod_says_now():
 
 
 @pytest.mark.slow
+def test_score_mod_sees_what_mask_mod_writes_to_an_index():
+    def shifted(b, h, q, k):
+        q += 5
+        return q >= k
+
+    mask, args = block_mask(shifted, 9, 20), operands(9, 20)
+    attend = lambda q, k, v: flex.flex_attention(q, k, v, lambda s, b, h, i, j: s + i * j % 3, mask)
+    torch.testing.assert_close(firesteel.compile(attend)(*args), attend(*args))
+
+
+def test_no_keys_are_refused_as_in_eager():
+    with pytest.raises(IndexError, match="non-zero size"):
+        firesteel.compile(lambda *args: flex.flex_attention(*args))(*operands(9, 0))
+
+
+@pytest.mark.slow
 def test_a_mask_made_in_the_graph_serves_all_lengths():
     def attend(q, k, v, documents):
         mask_mod = lambda b, h, i, j: (documents[i] == documents[j]) & (i >= j)

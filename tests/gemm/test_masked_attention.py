@@ -114,6 +114,44 @@ def test_a_hidden_score_keeps_a_derivative_that_is_nan():
     check_training(attend, (*heads(20, 20), window(20, 20)), (*hard, window(20, 20)), skips=False)
 
 
+@pytest.mark.parametrize("length", [4, pytest.param(40, marks=pytest.mark.slow)])
+def test_a_causal_fill_hides_a_bias_that_is_nan(length):
+    def attend(q, k, v):
+        distance = torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])
+        return (q @ k.mT - (distance + 1.0).log()).masked_fill(distance < 0, -math.inf).softmax(-1) @ v
+
+    plain, hard = heads(length, length), heads(length, length)
+    hard[2][0, 1, 2, 2] = math.nan
+    check_training(attend, plain, hard, skips=False)
+
+
+def test_an_infinite_score_spoils_the_gradient_of_every_value():
+    attend = lambda q, k, v, bias: (q @ k.mT + bias).softmax(-1) @ v
+    hard = torch.zeros(9, 20)
+    hard[3, 4] = math.inf
+    check_training(attend, (*heads(9, 20), torch.zeros(9, 20)), (*heads(9, 20), hard), skips=False)
+
+
+def test_an_infinite_gradient_passes_through_dropout_as_in_eager():
+    attend = lambda q, k, v, weight: F.scaled_dot_product_attention(q, k, v, dropout_p=0.3) * weight
+    hard = torch.ones(9, 1).index_fill(0, torch.tensor([3]), math.inf)
+    check_training(attend, (*heads(9, 20), torch.ones(9, 1)), (*heads(9, 20), hard), skips=False)
+
+
+def test_a_fill_that_autograd_does_not_see_stops_no_gradient():
+    def attend(q, k, v, hidden):
+        scores = q @ k.mT
+        with torch.no_grad():
+            scores.masked_fill_(hidden, -1e9)
+        return scores.softmax(-1) @ v
+
+    compiled, (q, k, v) = firesteel.compile(attend, fullgraph=True), heads(9, 9)
+    q.requires_grad_()
+    for hidden in (~window(9, 9), ~window(9, 9, after=-1)):
+        results = (torch.autograd.grad(each(q, k, v, hidden).sum(), q) for each in (compiled, attend))
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
 DROPOUTS = {
     "causal": lambda q, k, v, shown: F.scaled_dot_product_attention(q, k, v, dropout_p=0.3, is_causal=True),
     "masked": lambda q, k, v, shown: F.scaled_dot_product_attention(q, k, v, shown, dropout_p=0.1),

@@ -12,7 +12,14 @@ from torch.fx.node import map_arg
 from firesteel.graph.builder import GraphBuilder, ancestors
 from firesteel.graph.nodes import named_arguments, op_name, storage_owner
 from firesteel.graph.optimize.attention_operands import known_number
-from firesteel.graph.optimize.attention_patterns import Scores, Weights, is_elementwise, passes_through, steps_between
+from firesteel.graph.optimize.attention_patterns import (
+    Scores,
+    Weights,
+    fills_of,
+    is_elementwise,
+    passes_through,
+    steps_between,
+)
 from firesteel.graph.optimize.rewrite import replace
 from firesteel.runtime.ops.attention import attend_backward
 from firesteel.support.fx_nodes import args_of, operand, tensor_of, value_of
@@ -52,7 +59,7 @@ def match_gradients(scores: Scores, softmax: Node, weights: Weights) -> Gradient
         of_weights = _source(operand(of_weights))
     if scores.modified and scores.slope is None:  # a hidden score's derivative may be NaN, so masks are steps too
         modified, of_modified = operand(softmax), of_scores
-    elif of_linear := _through_linear_steps(of_scores, scores.scale):
+    elif of_linear := _through_linear_steps(of_scores, scores):
         modified, of_modified = scores.modified or score_gemm, of_linear
     else:
         return None
@@ -79,15 +86,19 @@ def _source(node: Node) -> Node:
     return node
 
 
-def _through_linear_steps(gradient: Node, scale: float) -> Node | None:
-    factor = 1.0
+def _through_linear_steps(gradient: Node, scores: Scores) -> Node | None:
+    """Follow the derivatives of the scale and the fills. None may be missing, as after `no_grad`, and none added."""
+    factor, fills = 1.0, set()
     while len(gradient.users) == 1 and (user := next(iter(gradient.users))).target not in _AFTER_LINEAR_STEPS:
         if op_name(user) in ("mul", "div") and user.args[0] is gradient and (number := known_number(user.args[1])):
             factor = factor * number if op_name(user) == "mul" else factor / number
-        elif not passes_through(user) and op_name(user) not in ("masked_fill", "where"):
+        elif zeroed := [fill for fill in fills_of(user) if fill.source is gradient and fill.number == 0]:
+            fills.add((zeroed[0].condition, zeroed[0].hides))
+        elif not passes_through(user):
             return None
         gradient = user
-    return gradient if math.isclose(factor, scale) else None  # or the scores were scaled out of autograd's sight
+    expected = {(mask.values, mask.hides) for mask in scores.masks if mask.fill is not None}
+    return gradient if math.isclose(factor, scores.scale) and fills == expected else None
 
 
 def _through_any_steps(gradient: Node) -> Node | None:

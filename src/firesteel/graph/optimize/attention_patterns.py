@@ -35,6 +35,15 @@ class Mask(NamedTuple):
     leading: Sequence[Any] = ()  # the sizes of the scores ahead of the last two, where it is applied
 
 
+class Fill(NamedTuple):
+    """`source`, with `number` in its place where `condition` is `hides`."""
+
+    source: Any
+    condition: Node
+    number: float
+    hides: bool
+
+
 class Scores(NamedTuple):
     """What the softmax reads: `scale * score_gemm`, or `scale * modified`, with the masks applied."""
 
@@ -200,14 +209,21 @@ def _linear_readings(node: Node) -> list[tuple[Any, float, Mask | None]]:
         return [(a, 1.0, Mask(b, 1.0)) for a, b in (args[:2], args[1::-1])]
     if kind == "sub" and is_tensor(args[1]) and named_arguments(node)["alpha"] == 1:
         return [(args[0], 1.0, Mask(args[1], -1.0))]
+    fills = [fill for fill in fills_of(node) if fill.number <= MASKING_SCORE]
+    return [(fill.source, 1.0, Mask(fill.condition, 1.0, fill.number, fill.hides)) for fill in fills]
+
+
+def fills_of(node: Node) -> list[Fill]:
+    """Return the ways to read a node as a fill with a known number."""
+    kind, args = op_name(node), args_of(node)
     if kind == "masked_fill":
         choices = [(args[0], args[1], args[2], True)]
     else:
         choices = [(args[2], args[0], args[1], True), (args[1], args[0], args[2], False)] if kind == "where" else []
     return [
-        (scores, 1.0, Mask(condition, 1.0, fill, hides))
-        for scores, condition, filler, hides in choices
-        if (fill := known_number(filler)) is not None and fill <= MASKING_SCORE
+        Fill(source, condition, number, hides)
+        for source, condition, filler, hides in choices
+        if (number := known_number(filler)) is not None
     ]
 
 

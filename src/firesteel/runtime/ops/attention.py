@@ -131,7 +131,8 @@ def gradients_of_scores(
 ) -> tuple[Tensor, Tensor]:
     """Return the weights after dropout, and the gradient of what is scaled. `delta` is each `result . gradient`."""
     scores = scores_of(query, key, **masking)
-    weights = (scores - logsumexp[..., :1] - logsumexp[..., 1:] if in_parts else scores - logsumexp[..., None]).exp()
+    shift, rest = logsumexp.split(1, -1) if in_parts else (logsumexp[..., None], 0)
+    weights = (scores - shift - (rest + shift * 0)).exp()  # beside +inf, all are NaN
     grad_weights = _dropped(_upcast(gradient) @ _repeat_heads(value, query).mT, keep, gain)
     grad_scores = weights * (grad_weights - delta[..., None]) * masking["scale"]
     if not masking["adds_fill"]:

@@ -36,7 +36,9 @@ def _is_valid(
     if not all(isinstance(each, Tensor) and not each.is_nested and each.ndim == 4 for each in (query, key, value)):
         return False
     (batch, heads, queries, width), (key_batch, key_heads, keys, key_width) = query.shape, key.shape
-    if not query.device == key.device == value.device or query.device.type == "meta" or 0 in query.shape:
+    if not query.device == key.device == value.device or query.device.type == "meta":
+        return False
+    if 0 in query.shape or 0 in key.shape:
         return False
     if width != key_width or key.shape[:3] != value.shape[:3] or (return_lse and return_aux is not None):
         return False
@@ -81,12 +83,12 @@ def flex_attention(
     key, value = (_for_each_head(each.to(dtype), query) for each in (key, value.to(query.dtype)))
     scores = query.to(dtype) @ key.mT * (1 / math.sqrt(query.shape[3]) if scale is None else scale)
     indices = _indices(scores.shape, query.device)
+    shown = None if block_mask is None else _for_each_score(block_mask.mask_mod, 0)(*indices)  # first, as in eager
     if score_mod is not None:
         on_a_copy = lambda score, *at: score_mod(score.clone(), *at)  # it may write to its argument
         scores = _for_each_score(on_a_copy, 1)(scores, *indices)
         scores = scores if scores.dtype is dtype or scores.is_floating_point() else scores.to(dtype)
-    if block_mask is not None:
-        scores = torch.where(_for_each_score(block_mask.mask_mod, 0)(*indices), scores, -math.inf)
+    scores = scores if shown is None else torch.where(shown, scores, -math.inf)
     result = _laid_out_like(query, torch.ops.aten._safe_softmax.default(scores, -1).to(dtype) @ value)
     if return_aux is None:
         return (result, _via_base_2(scores.logsumexp(-1))) if return_lse else result

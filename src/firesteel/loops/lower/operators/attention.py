@@ -245,7 +245,10 @@ def attention_gradients(
         values = (each.at(point).to(gradient.dtype) for each in (call.modified, grad_dots))
         callbacks = [Callback(call.sizes, each, arguments) for each in values]
     # A plain softmax sums the weights' gradients. An infinite gradient gives those both signs, and their sum is NaN.
-    term = (lambda g, y: g * y + g * 0) if kind.forward.as_written and not kind.forward.is_safe else Term.__mul__
+    # ATen's fused operator does not. Its causal masks come here as added fills.
+    steps = kind.forward
+    was_fused = not steps.as_written or (steps.is_safe and steps.adds_fill and not call.operands.keep)
+    term = Term.__mul__ if was_fused else lambda g, y: g * y + g * 0
     overlap = cx.emit(aten.sum.dim_IntList, cx.pointwise(term, gradient, result), [3])
     operands = [*_operands(cx, call), gradient, logsumexp, overlap]
     innermost = [*[3] * (ATTENTION_OPERANDS + 1), 3 if call.kind.in_parts else None, None]

@@ -121,6 +121,9 @@ class AttentionEmitter:
         if not self.node.causal:
             seen = columns if may_be_ragged(self.keys, self.lanes) else None
             return Scores(dots, rows, columns, scale, mask, visible, fill, seen, 0, keep)
+        if self.node.as_written and not self.node.adds_fill and self.node.fill == -math.inf:
+            # It replaces the sum with the mask, which may be NaN there, as the logarithm of a distance is.
+            return Scores(dots, rows, columns, scale, mask, visible, fill, lead + 1, 1, keep)
         with k.when(is_slow, rarely=True):  # the scores above the diagonal are then materialized, and seen
             scale_and_fill(k, dots, rows, columns, scale, lead + 1, fill, self.node.adds_fill)
         scale = k.select(k.value(is_slow), 1.0, scale)

@@ -197,7 +197,7 @@ def softmax_gradient(
     lanes = b.machine.lanes(scores.scale.dtype)
     with b.loop(0, scores.rows) as row:
         shift = b.load(logsumexp.row(row))
-        rest = b.load(logsumexp.row(row) + 1) if in_parts else None
+        rest = b.load(logsumexp.row(row) + 1) + shift * 0.0 if in_parts else None  # beside +inf, all weights are NaN
         mean = b.load(delta.row(row))
         with b.loop(0, scores.columns, lanes) as column:
             exponent = scores.load(b, row, column) - shift
