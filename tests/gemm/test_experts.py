@@ -145,3 +145,17 @@ def test_an_expert_may_get_any_number_of_rows():
     calls = [(*operands, (torch.arange(50) < count).long()) for count in (7, 0, 1, 50)]
     left = ["aten.nonzero.default"]
     assert kinds(compiled(expert, *calls, left=left, rtol=1e-4, atol=1e-4)) == ["matmul"]
+
+
+def test_a_write_after_the_forward_pass_does_not_reach_gathered_matrices():
+    def slope(layer):
+        stack, choice = first.clone().requires_grad_(), torch.tensor([2, 1, 2])
+        total = layer(x, stack, choice)
+        stack.data.zero_(), choice.data.zero_()
+        return torch.autograd.grad(total, [x, stack])[0]
+
+    layer = lambda x, stack, choice: (x @ stack[choice]).sum() + stack.sin().sum()  # so eager saves the stack too
+    x, first = torch.randn(3, 1, 24, requires_grad=True), torch.randn(3, 24, 24)
+    with programs() as made:
+        torch.testing.assert_close(slope(firesteel.compile(layer, fullgraph=True)), slope(layer), rtol=1e-4, atol=1e-4)
+    assert kinds(made).count("expert matmul") == 2

@@ -16,7 +16,7 @@ from firesteel.graph.optimize.grouped_kernels import is_grouped_mm
 from firesteel.graph.optimize.layers import REARRANGING, is_swapped
 from firesteel.graph.optimize.rewrite import NewCall, build, replace
 from firesteel.runtime.ops.experts import expert_mm
-from firesteel.support.fx_nodes import args_of, is_tensor, operand, tensor_of
+from firesteel.support.fx_nodes import args_of, is_backward, is_tensor, operand, tensor_of
 from firesteel.torch_api import operators
 from firesteel.torch_api.symbolic import statically_known_true, unbacked_scalars
 
@@ -124,9 +124,12 @@ def _from_gathered(builder: GraphBuilder, node: Node) -> NewCall | None:
     if node.kwargs or (found := _gathered(matrices)) is None or not _has_elements(x, node):
         return None
     gather, index, swapped = found
+    stack = operand(gather)
+    if is_backward(node) and not is_backward(gather):  # eager's gathered copy does not see later writes through `.data`
+        stack, index = (build(builder, gather, NewCall(aten.clone.default, each)) for each in (stack, index))
     emit = lambda *call: build(builder, node, NewCall(*call))
     transposed = lambda each, is_needed: emit(aten.transpose.int, each, -1, -2) if is_needed else each
-    x, stack = transposed(x, is_on_the_left), transposed(operand(gather), swapped != is_on_the_left)
+    x, stack = transposed(x, is_on_the_left), transposed(stack, swapped != is_on_the_left)
     rows, experts = emit(_by_index, x, index, tensor_of(stack).shape[0] if op_name(gather) == "index" else 0)
     if statically_known_true(tensor_of(rows).shape[0] <= MAX_UNSORTED_ROWS):
         product = emit(expert_mm, rows, stack, experts)
