@@ -1,4 +1,4 @@
-"""The model of `functools.lru_cache`. No guard or trace ever calls a cached function.
+"""The model of `functools.lru_cache`. No guard or trace calls a cached function, apart from those of `typing`.
 
 A guard looks the entry up, and the segment makes the real call after its graph, so that the cache counts and evicts as
 in eager. A miss can wait that long only if tracing shows that the function just computes data. That data then
@@ -59,6 +59,8 @@ def call_cached(tracer: TorchTracer, cached: Value, /, *args: Value, **kwargs: V
     named = [part for name, value in kwargs.items() for part in (Const(name), value)]
     key = [cached, *[_checked_key(tracer, new_tuple(part)) for part in (args, named)]]
     with left_to_cpython(SideExit):  # an argument does not exist until the graph has run
+        if _is_of_typing(cached) and not kwargs:
+            return call_in_guards(tracer, _METHODS["__call__"], cached, *args)
         entry = call_in_guards(tracer, stdlib.entry_of, *key)
     others = {source: result for source, result in calls.keys[cached].items() if source != entry.source}
     if any(type(result) is Known and result.source in calls.substitutes for result in others.values()):
@@ -71,6 +73,11 @@ def call_cached(tracer: TorchTracer, cached: Value, /, *args: Value, **kwargs: V
     if not calls.depth:
         calls.made.append(CachedCall(cached, args, kwargs, results[entry.source]))
     return results[entry.source]
+
+
+def _is_of_typing(cached: Value) -> bool:
+    """`Optional[int]` and the like only make types, in caches that no program counts. So a miss is like a hit."""
+    return isinstance(cached, Concrete) and getattr(cached.obj, "__module__", None) == "typing"
 
 
 def _checked_key(tracer: TorchTracer, value: Value) -> Value:
