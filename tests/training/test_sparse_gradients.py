@@ -2,6 +2,7 @@
 
 import copy
 import math
+import typing
 
 import pytest
 import torch
@@ -162,3 +163,24 @@ def test_message_passing_saves_no_row_for_an_edge():
     x, weight = torch.randn(10, 16, requires_grad=True), torch.randn(16, 16, requires_grad=True)
     forward, _ = compiled(layer, (x, weight, torch.randint(10, (2, 90))), rtol=1e-4, atol=1e-4)
     assert max(math.prod(buffer.sizes) for step in forward.steps for buffer in writes(step)) < 90 * 16
+
+
+def test_the_sparse_gradient_of_maxima_is_left_to_eager():
+    bag = lambda weight: torch.embedding_bag(weight, torch.tensor([5, 2, 4]), torch.tensor([0, 1]), False, 2, True)[0]
+    weight = torch.randn(6, 4, requires_grad=True)
+    got, want = (torch.autograd.grad(each(weight).sum(), weight) for each in (firesteel.compile(bag), bag))
+    torch.testing.assert_close(got, want)
+
+
+def test_the_first_step_of_a_process_is_like_the_second():
+    firesteel.reset()
+    for clear in typing._cleanups:  # a step's profiler range evaluates an `Optional[...]`
+        clear()
+    table = nn.Embedding(9, 4, sparse=True)
+    stepper = torch.optim.SGD(table.parameters())
+    step = firesteel.compile(stepper.step, fullgraph=True)
+    for _ in range(3):
+        table.weight.grad = None
+        table(torch.tensor([1, 2, 2])).sum().backward()
+        step()
+    assert firesteel.stats()["graphs"] == 1 and not firesteel.stats()["recompiles"]

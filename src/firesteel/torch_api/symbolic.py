@@ -49,6 +49,11 @@ def statically_known_true(condition: Any) -> bool:
     return holds_at_one(condition.node.shape_env, expression(condition))
 
 
+def assume(condition: bool) -> None:
+    """State a fact about a value from the data, for a trace to rely on. It is checked at run time."""
+    torch._check(condition)
+
+
 def holds_at_one(symbols: Any, relation: Any) -> bool:
     """Tell whether a relation that torch takes for true is so too where the sizes that may be 1 are 1."""
     ones = getattr(symbols, MAY_BE_ONE, None)

@@ -13,6 +13,7 @@ from firesteel.torch_api.autograd import expected_gradients
 
 aten = torch.ops.aten
 _EMBEDDING, _BAG = "EmbeddingBackward0", "EmbeddingBagBackward0"
+_MAX = 2  # a mode of bags
 
 
 class SparseLookup(NamedTuple):
@@ -25,6 +26,8 @@ class SparseLookup(NamedTuple):
 
 def is_sparse_lookup(function: GradFn) -> bool:
     if function.name() not in (_EMBEDDING, _BAG) or not function._saved_sparse or function._saved_scale_grad_by_freq:
+        return False
+    if function.name() == _BAG and function._saved_mode == _MAX:  # whose winners are rows of the real table
         return False
     table, slot = function.next_functions[0]
     return table is not None and type(expected_gradients(table)[slot][0][0]) is int

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from firesteel.torch_api.symbolic import assume
+
 
 def coalesce(indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     rows, order = indices[0].sort(stable=True)
     slots = torch.nn.functional.pad(rows[1:] != rows[:-1], (1, 0)).cumsum(0)
     count = slots[-1].item() + 1
-    torch._check(count >= 1)
+    assume(count >= 1)
     nothing = values.new_full((count, *values.shape[1:]), -0.0)  # which keeps the sign of any zero that is added
     sums = nothing.index_add(0, slots, values.index_select(0, order))
     return rows.new_zeros(count).index_copy(0, slots, rows)[None], sums

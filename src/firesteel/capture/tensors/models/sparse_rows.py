@@ -19,7 +19,7 @@ from firesteel.capture.interpreter.values import NONE, Const, Known, Value, Virt
 from firesteel.capture.tensors.recording.op_arguments import fake_of, is_tensor
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.runtime.polyfills import sparse
-from firesteel.torch_api.symbolic import statically_known_true
+from firesteel.torch_api.symbolic import statically_known_true, unbacked_scalars
 from firesteel.torch_api.tracing import function_modes_hidden
 
 Rule = Callable[..., Value | None]  # None leaves the call to the usual model
@@ -133,7 +133,8 @@ def _size(tracer: TorchTracer, parts: SparseRows, _: object = None) -> Value:
 def _coalesce(tracer: TorchTracer, parts: SparseRows, tensor: Value) -> Value | None:
     if parts.is_coalesced:
         return tensor
-    if not statically_known_true(fake_of(tracer, parts.values).shape[0] > 1):  # or else it may be coalesced already
+    count = fake_of(tracer, parts.values).shape[0]
+    if unbacked_scalars(count) or count < 2:  # it may be coalesced already
         return None
     indices, values = tracer.unpack(tracer.run(tracer.inline(sparse.coalesce, parts.indices, parts.values)))
     return _new(tracer, indices, values, parts.shape, True)
