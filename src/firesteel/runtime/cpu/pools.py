@@ -76,15 +76,15 @@ def give_back(arena: Arena) -> None:
 
 
 class _Spare:
-    """A tensor that the user never sees, over the storage of one that they were given."""
+    """A tensor that the user never sees, over the storage of a result. Make it while that result lives."""
 
-    __slots__ = ("__weakref__", "is_needed", "layout", "state", "tensor", "unshared")
+    __slots__ = ("__weakref__", "is_needed", "layout", "lent_once", "state", "tensor")
 
     def __init__(self, tensor: torch.Tensor, layout: object, state: memoryview) -> None:
         self.tensor, self.layout = tensor, layout
         self.is_needed = True
         self.state = state
-        self.unshared = bytes(state)  # what it shows while only `tensor` refers to the storage
+        self.lent_once = bytes(state)  # what it shows while only `tensor` and one alias refer to the storage
         _sizes[weakref.ref(self, _sizes.pop)] = tensor.nbytes  # a callback in Python could swallow a Ctrl-C
 
 
@@ -106,42 +106,35 @@ class Recycler:
         if math.prod(sizes) < self._fewest:
             return self._allocate(sizes, strides)
         layout = sizes, strides, torch.is_inference_mode_enabled()
-        spares = self._take()
         self._misses, self._layout = 0 if layout == self._layout else self._misses + 1, layout
-        if self._misses > MOST_MISSES:
-            return self._allocate(sizes, strides)
-        spare = next((each for each in spares if each.layout == layout and each.state == each.unshared), None)
-        if spare is None:
-            spares = [each for each in spares if each.layout == layout][1 - SPARES :]
-            tensor = self._allocate(sizes, strides)
-            if recycled_bytes() + tensor.nbytes > MOST_RECYCLED or (state := storage_state(tensor)) is None:
-                return tensor
-            spares.append(spare := _Spare(tensor, layout, state))
-        result = spare.tensor.data  # no view, and with a version of its own
-        spare.is_needed = True
-        self._put_back(spares)
+        for spare in self._spares:
+            if spare.layout == layout:
+                result = spare.tensor.data  # no view, and with a version of its own
+                if spare.state == spare.lent_once:  # the alias is the claim, so no two threads get the same memory
+                    spare.is_needed = True
+                    return result
+                del result
+        self.keep([each for each in self._spares if each.layout == layout][1 - SPARES :])
+        tensor = self._allocate(sizes, strides)
+        is_kept = self._misses <= MOST_MISSES and recycled_bytes() + tensor.nbytes <= MOST_RECYCLED
+        if not is_kept or (state := storage_state(tensor)) is None:
+            return tensor
+        result = tensor.data
+        self.keep([*self._spares, _Spare(tensor, layout, state)][-SPARES:])
         return result
 
     def trim(self) -> None:
-        needed = [spare for spare in self._take() if spare.is_needed]
-        for spare in needed:
+        self.keep([spare for spare in self._spares if spare.is_needed])
+        for spare in self._spares:
             spare.is_needed = False
-        self._put_back(needed)
 
-    def _put_back(self, spares: list[_Spare]) -> None:
-        if spares:
-            self._spares += spares
+    def keep(self, spares: list[_Spare]) -> None:
+        """The list is replaced and never changed, so threads that race can at worst drop a spare."""
+        self._spares = spares
+        if not spares:
+            _holders.discard(self._reference)
+        if self._spares:
             _holders.add(self._reference)
-
-    def _take(self) -> list[_Spare]:
-        """Remove all spares, one at a time, so that no two threads get the same."""
-        taken: list[_Spare] = []
-        while self._spares:
-            try:
-                taken.insert(0, self._spares.pop())
-            except synchronous(IndexError):  # another thread has taken the last
-                break
-        return taken
 
 
 _sizes: dict[weakref.ref[_Spare], int] = {}
@@ -157,14 +150,14 @@ def trim() -> None:
             with suppress(ValueError):  # another thread has taken it
                 _idle.remove(arena)
     _round += 1
-    for recycler in _take_holders() if _holders else ():
+    for recycler in _live_holders() if _holders else ():
         recycler.trim()
 
 
 def release() -> None:
     release_arenas()
-    for recycler in _take_holders():
-        recycler._take()
+    for recycler in _live_holders():
+        recycler.keep([])
 
 
 def recycled_bytes() -> int:
@@ -172,7 +165,5 @@ def recycled_bytes() -> int:
     return sum(_sizes.copy().values())
 
 
-def _take_holders() -> list[Recycler]:
-    references = _holders.copy()
-    _holders.difference_update(references)
-    return [recycler for reference in references if (recycler := reference()) is not None]
+def _live_holders() -> list[Recycler]:
+    return [recycler for reference in _holders.copy() if (recycler := reference()) is not None]
