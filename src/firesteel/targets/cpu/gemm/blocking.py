@@ -12,15 +12,19 @@ import torch
 from firesteel.llvm.machine import Machine
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Axes, Axis
+from firesteel.platform import planned_threads
 from firesteel.targets.cpu.gemm.microkernel import STRIP, Microkernel
 from firesteel.targets.cpu.gemm.packing import PackedLayout
 from firesteel.targets.cpu.gemm.primitives import balanced, capped, round_up, static
+from firesteel.targets.cpu.kernel import LARGE_TEAM
 
 MAX_KC, MAX_NC = 1024, 512
 MIN_NR_VECTORS = 3  # for which there is a full tile with 32 registers
 MANY_ROWS = 192  # enough to outweigh packing a wide block before anything is computed
 L2_PARTS = 4  # a packed block takes one. The next block, the left rows and the sums need the rest
 MIN_MC = 4 * STRIP
+SMALL_SHARE = 32 << 10  # results for each thread
+SHALLOW_KC = 64  # for such a share, since nothing prefetches its first block
 # The NC to aim for.
 NC_LEFT_PACKED = 256  # a wide block repays packing the left operand for it
 NC_ROW_MAJOR = 128  # gives long runs of each row of the right operand
@@ -118,7 +122,8 @@ class GemmPlan:
         if self.config.kc:
             many = few = self._block_size(self.config.kc * self.config.nc, self.config.nc, widens=False)
         elif self.packs_left:
-            many = few = self._block_size(room, NC_LEFT_PACKED)
+            shallow = SHALLOW_KC * capped(self.columns, NC_LEFT_PACKED)
+            many = few = self._block_size(min(room, shallow) if self._has_small_shares() else room, NC_LEFT_PACKED)
         elif self.axes.column.right == 1 and not self.is_prepacked:
             many = self._block_size(room, NC_ROW_MAJOR)
             few = self._block_size(room, MAX_NC)
@@ -132,6 +137,12 @@ class GemmPlan:
         if ix.at_most(self.k_axis.extent, min(many.kc, few.kc)):
             return CacheBlocking(many, few, None)
         return CacheBlocking(many, few, max(budget // max(many.nc, few.nc) // STRIP * STRIP, MIN_MC))
+
+    def _has_small_shares(self) -> bool:
+        """Whether it is like a weight's gradient, of which each thread of a large team gets little."""
+        threads, is_transposed = planned_threads(), self.k_axis.left != 1 and self.microkernel.kr == 1
+        results = self.batch * self.rows * self.columns
+        return is_transposed and threads >= LARGE_TEAM and ix.at_most(results, threads * SMALL_SHARE)
 
     def _block_size(self, room: int, nc: int, widens: bool = True) -> BlockSize:
         """The deepest block of `room` elements at this NC. With `widens`, a shallow sum gives more columns."""
