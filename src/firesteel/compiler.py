@@ -36,6 +36,7 @@ STAGES = ("firesteel.pipeline", "firesteel.verify.attach")
 ROOM_TO_CAPTURE = 24 << 20  # bytes of address space
 ROOM_TO_IMPORT = 320 << 20  # LLVM's library takes half of this
 FRAMES_TO_COMPILE = 500  # with fewer left below the recursion limit, running out of them is no fault
+MOST_STALE = 2  # background traces of a site that came too late, after which a call waits for its own
 CALLS_BEFORE_RETRY = 256  # that run eagerly after memory or frames ran short
 
 
@@ -56,7 +57,7 @@ class Compiler:
         """Return what runs this call eagerly and then queues `compile`, or None if that is not to be queued."""
         from firesteel.background.deferred_call import defer
 
-        return defer(id(site), inputs, compile)
+        return defer(id(site), inputs, compile, is_held=site.stale >= MOST_STALE)
 
     def segment_for(self, site: Site, inputs: tuple[Any, ...], past: PastCall | None = None) -> Segment:
         """Load or compile the segment that starts at `site`. `inputs` are its arguments, now or in a `past` call."""
@@ -96,11 +97,16 @@ class Compiler:
                     return segment
         require_room(ROOM_TO_CAPTURE if "firesteel.pipeline" in sys.modules else ROOM_TO_IMPORT, "compiling")
         import_uninterrupted(*STAGES)
-        from firesteel.pipeline import capture_segment
+        from firesteel.pipeline import BuiltGraph, GraphJob, capture_segment
         from firesteel.verify.attach import attach_checks, recorded_build
 
+        def build(job: GraphJob) -> BuiltGraph:
+            if past and past.release:
+                past.release()
+            return recorded_build(job)
+
         retrace = self.retrace_state(site)
-        segment, references, rehearsal, opener, shared = capture_segment(site.chain, inputs, retrace, recorded_build)
+        segment, references, rehearsal, opener, shared = capture_segment(site.chain, inputs, retrace, build)
         if segment.exit:  # CPython may have to take a frame over when too few frames are left to import this
             import_uninterrupted("bytecode")
         is_recompile = site.compiled > 0

@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import ctypes
 import dataclasses
 import gc
 import subprocess
@@ -10,6 +11,7 @@ import threading
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -20,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel.background.saved_heap import SavedHeap
+from firesteel.report import logs
 from firesteel.runtime import worker
 
 
@@ -206,6 +209,67 @@ def test_training_gives_eagers_gradients_and_a_checkpoint_meets_one_variant():
         firesteel.wait()
         torch.testing.assert_close(gradients(result), gradients(model(x[: len(result)])))
     assert firesteel.stats()["backward_graphs_verified"]
+
+
+def test_state_that_ends_with_its_call_is_traced_while_the_call_waits():
+    state, gate, x = {}, Gate(), torch.randn(4)
+
+    def step():
+        if state["done"]:
+            return None
+        state["done"] = True
+        return x.sin()
+
+    fast = firesteel.compile(step, background=True, passes=[gate])
+    for _ in range(4):
+        firesteel.wait()
+        state["done"] = False
+        assert torch.equal(fast(), x.sin())
+    assert gate.reached.wait(120)  # the last call has not waited for its code
+    gate.opened.set()
+    firesteel.wait()
+    for call in (fast, lambda: natively(fast)):
+        state["done"] = False
+        torch.testing.assert_close(call(), x.sin())
+    assert firesteel.stats()["segments"] == 2
+
+
+def test_a_call_is_not_found_to_lose_while_its_later_code_is_queued():
+    gate = Gate()
+
+    def broken(x):
+        firesteel.graph_break()
+        return x.sin()
+
+    fast, x = firesteel.compile(broken, background=True), torch.randn(5000)
+    fast(x)
+    firesteel.wait()
+    firesteel.compile(wave, background=True, passes=[gate])(x)
+    with logs.captured("perf_hints") as hints:
+        for _ in range(400):
+            fast(x)
+    gate.opened.set()
+    assert not any("gains nothing" in each for each in hints)
+
+
+def test_a_variant_that_has_retired_is_compiled_again():
+    model, x = nn.Linear(4, 4), torch.randn(2, 4)
+    firesteel.compile(model)(x)  # stored with a backward graph that nobody has checked
+    firesteel.reset()
+    fast = firesteel.compile(model, background=True)
+    for _ in range(4):
+        fast(x).sum().backward()
+        firesteel.wait()
+    natively(fast, x)
+    assert (firesteel.stats()["cache_hits"], firesteel.stats()["segments"]) == (1, 1)
+
+
+def test_an_array_over_lent_memory_is_not_read_after_its_call():
+    memory = (ctypes.c_float * 4)()
+    fast = firesteel.compile(lambda array: torch.from_numpy(array).sin(), background=True)
+    fast(np.ctypeslib.as_array(memory)[1:])
+    firesteel.wait()
+    assert (firesteel.stats()["graphs"], firesteel.stats()["graphs_verified"]) == (1, 0)
 
 
 @pytest.mark.parametrize("strict", ["1", "0"])

@@ -18,9 +18,13 @@ from firesteel.torch_api.thread_modes import ThreadModes
 Result = TypeVar("Result")
 
 
-def defer(site: Hashable, inputs: tuple[Any, ...], compile: Callable[[PastCall], None]) -> DeferredCall | None:
-    if worker.has_room() and not worker.has_job((call := DeferredCall(site, inputs, compile)).key):
-        return call
+def defer(
+    site: Hashable, inputs: tuple[Any, ...], compile: Callable[[PastCall], None], *, is_held: bool
+) -> DeferredCall | None:
+    if worker.is_idle() if is_held else worker.has_room():  # a held call waits for no other's compile
+        call = (HeldCall if is_held else DeferredCall)(site, inputs, compile)
+        if not worker.has_job(call.key):
+            return call
     worker.wake()  # a forked child has its parent's jobs, and no thread for them yet
     return None
 
@@ -43,15 +47,19 @@ class DeferredCall(FirstCall):
         result = python()
         if has_copies:
             _unseen(partial(self._save, result))
-        worker.submit(self.key, worker.Job(lambda: self._context.copy().run(self._work, has_copies), self._size))
+        self._submit(has_copies)
         return result
+
+    def _submit(self, has_copies: bool, release: Callable[[], None] | None = None) -> None:
+        work = lambda: self._context.copy().run(self._work, has_copies, release)
+        worker.submit(self.key, worker.Job(work, self._size))
 
     def _save(self, result: object) -> None:
         if self._copy(saved := SavedHeap((result,))):
             self._result = saved
 
     def _copy(self, heap: SavedHeap) -> bool:
-        if (size := self._size + heap.tensor_bytes()) > worker.spare_bytes():
+        if heap.has_lent_memory or (size := self._size + heap.tensor_bytes()) > worker.spare_bytes():
             return False
         try:
             heap.copy_tensors()
@@ -60,11 +68,21 @@ class DeferredCall(FirstCall):
         self._size = size
         return True
 
-    def _work(self, has_copies: bool) -> None:
+    def _work(self, has_copies: bool, release: Callable[[], None] | None) -> None:
         with self._modes.installed():
             inputs, result = _unseen(self._inputs.restored), _unseen(self._result.restored) if self._result else None
             result_copies = self._result.copies if self._result else {}
-            self._compile(PastCall(inputs, self._inputs.copies if has_copies else None, result, result_copies))
+            self._compile(PastCall(inputs, self._inputs.copies if has_copies else None, result, result_copies, release))
+
+
+class HeldCall(DeferredCall):
+    """Waits to be traced before it runs, for state that lasts no longer than a call, such as a step's gradients."""
+
+    def run(self, python: Callable[[], Any]) -> Any:
+        is_traced: list[bool] = []
+        self._submit(has_copies=False, release=partial(is_traced.append, True))
+        worker.wait_for(self.key, until=lambda: bool(is_traced))
+        return python()
 
 
 def _unseen(work: Callable[[], Result]) -> Result:

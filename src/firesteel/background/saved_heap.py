@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import enum
 import gc
+import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterator
@@ -58,6 +59,7 @@ class SavedHeap:
         self._iterators: dict[int, Iterator[Any]] = {}  # a twin of each, which nobody advances
         self._holders: defaultdict[int, list[int]] = defaultdict(list)
         self.copies: dict[int, Tensor] = {}  # of the tensors, once `copy_tensors` has made them
+        self.has_lent_memory = False  # which the caller may free once the call is over
         outline: list[Hashable] = []
         pending, seen = deque([root]), {id(root)}
         while pending and len(outline) < MOST_OBJECTS:
@@ -77,6 +79,8 @@ class SavedHeap:
             if is_ordinary(obj) and obj.layout == torch.strided and not obj.is_nested and has_memory(obj):
                 self._tensors[id(obj)] = obj, (layout := _layout_of(obj)), obj.requires_grad
                 return layout
+        elif _is_lent_array(obj):
+            self.has_lent_memory = True
         elif (twin := _twin_of(obj)) is not None:
             self._iterators[id(obj)] = twin
         elif _base_of(cls) is not None and (state := _state_of(obj)) is not None:
@@ -135,6 +139,15 @@ class SavedHeap:
 
 def _layout_of(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+
+
+def _is_lent_array(obj: Any) -> bool:
+    """Tell whether this is a NumPy array over memory that NumPy does not own, such as a device driver's buffer."""
+    if (numpy := sys.modules.get("numpy")) is None or type(obj) is not numpy.ndarray:
+        return False
+    while type(obj.base) is numpy.ndarray:
+        obj = obj.base
+    return not obj.flags.owndata
 
 
 def _base_of(cls: type) -> Any:

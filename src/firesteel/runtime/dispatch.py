@@ -17,7 +17,7 @@ from firesteel.report import events
 from firesteel.report.counters import count
 from firesteel.report.journal import Break, journals
 from firesteel.report.logs import log
-from firesteel.runtime import payoff, recompiles
+from firesteel.runtime import payoff, recompiles, worker
 from firesteel.runtime.compile_lock import with_compile_lock
 from firesteel.runtime.cpu.pools import round_ends, trim
 from firesteel.runtime.history import History
@@ -56,6 +56,7 @@ class Site:
     is_full: bool = False  # it has reached the limit, and the user has been told
     rest: int = 0  # how many misses are not sent to the background, after the next that it cannot help
     resting: int = 0  # how many such are left
+    stale: int = 0  # how often the background has found another state than its call did
 
     def back_off(self) -> None:
         self.resting = self.rest
@@ -111,7 +112,8 @@ class Dispatcher:
         trampoline = Trampoline(self, segment, outcome)
         del outcome  # the user's locals must die when the program lets go of them
         result = trampoline.run()
-        if self._may_rest and not journals and payoff.account(segment, trampoline.gain):
+        is_settled = not self.options.background or worker.is_idle()  # or the segments that gain may yet come
+        if self._may_rest and is_settled and not journals and payoff.account(segment, trampoline.gain):
             log("perf_hints", self._why_it_rests)
         return result
 
@@ -232,18 +234,24 @@ class Dispatcher:
         return None, None
 
     def _extend_aside(self, site: Site, misses: set[Segment | None], past: PastCall) -> None:
-        served = next((each for each in self._candidates(site) if each.probe(past.inputs) == PASSED), None)
+        applies = lambda segment: segment and segment.probe(past.inputs) == PASSED and not segment.is_dead
+        served, segment = next(filter(applies, self._candidates(site)), None), None
         try:
             if served is None and self._may_compile(site, past.inputs):
-                segment = self._compile(site, past.inputs, past)
+                segment = made = self._compile(site, past.inputs, past)
                 # It goes last, so that a call and its repeat in a checkpoint meet the same segment.
-                site.change(lambda segments: tuple(sorted((*segments, segment), key=lambda each: each.is_fallback)))
-            elif served is not None and served in misses:
-                site.back_off()
-                log("perf_hints", lambda: f"A call of {self.name} stays eager: it depends on its thread's own state.")
+                site.change(lambda segments: tuple(sorted((*segments, made), key=lambda each: each.is_fallback)))
         except errors.FiresteelError as error:
             site.back_off()
             errors.report_fault(error)
+        if not past.release:
+            # Guards that answer otherwise than they did, for the call or in the trace, read what has changed since.
+            site.stale += any(map(applies, misses)) or bool(segment and not applies(segment))
+        elif served is not None and served in misses:
+            site.back_off()
+            log("perf_hints", lambda: f"A call of {self.name} stays eager: it depends on its thread's own state.")
+        else:
+            site.stale = 0
 
     def _candidates(self, site: Site) -> Iterator[Segment]:
         """Yield the site's segments, and then its siblings'. Guards alone decide whether a segment applies."""

@@ -109,6 +109,7 @@ class PastCall(NamedTuple):
     copies: Mapping[int, Any] | None  # of the tensors among those, by their ids; None if they were too large
     result: tuple[Any] | None
     result_copies: Mapping[int, Any]
+    release: Callable[[], None] | None = None  # if the call has yet to run, and waits until it is traced
 
 
 class Segment:

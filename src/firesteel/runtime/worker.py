@@ -17,9 +17,10 @@ from typing import NamedTuple
 
 from firesteel.errors import CompilerError
 from firesteel.platform import current_platform
-from firesteel.process.shield import run_in_thread
+from firesteel.process.shield import LONGEST_WAIT, run_in_thread
 from firesteel.runtime.compile_lock import STALL_SECONDS, with_compile_lock
 from firesteel.runtime.recovery import shielded
+from firesteel.support.interrupts import synchronous
 
 MOST_JOBS = 64
 MOST_BYTES = 256 << 20  # of the tensors that the jobs hold copies of
@@ -49,6 +50,10 @@ def has_room() -> bool:
     return not _has_ended and len(_jobs) < MOST_JOBS
 
 
+def is_idle() -> bool:
+    return not _has_ended and not _jobs
+
+
 def has_job(key: Hashable) -> bool:
     return key in _jobs
 
@@ -74,7 +79,7 @@ def _start() -> None:
     if _worker.setdefault(None, thread) is thread:
         try:
             thread.start()
-        except RuntimeError as error:
+        except synchronous(RuntimeError) as error:
             _worker.clear()
             _jobs.clear()
             errors.append(CompilerError("No thread could be started to compile in the background").caused_by(error))
@@ -100,7 +105,9 @@ def _serve() -> None:
 def _run(key: Hashable, job: Job) -> None:
     try:
         with_compile_lock(job, lambda: _jobs.get(key) is job and shielded(job.work))
-    except Exception as error:
+    except _Exit:
+        raise
+    except BaseException as error:  # signals go to the main thread, so even a SystemExit is the job's own
         errors.append(error)
     finally:
         if _jobs.get(key) is job:  # and not cancelled
@@ -133,6 +140,13 @@ def wait() -> None:
     if found := list(errors):
         errors.clear()
         raise found[0]
+
+
+def wait_for(key: Hashable, until: Callable[[], bool]) -> None:
+    """Wait while a job is the first in the queue, and has not come so far."""
+    end = time.monotonic() + LONGEST_WAIT
+    while list(_jobs)[:1] == [key] and not until() and time.monotonic() < end:
+        time.sleep(POLL_SECONDS)
 
 
 def cancel() -> None:
