@@ -298,3 +298,10 @@ def test_a_conjugate_that_aten_makes_keeps_its_flag():
 @pytest.mark.slow
 def test_an_angle_is_contiguous_at_any_size():
     check(lambda z: z.angle(), lambda: [numbers(6, 7).t()], dynamic=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "left"), [(lambda a, b: a * a, "mul"), (lambda a, b: a * b, ""), (lambda a, b: a / a, "")]
+)
+def test_a_lone_cheap_pass_is_left_to_aten_unless_it_broadcasts(function, left):
+    check(function, two, left.split())

@@ -19,8 +19,8 @@ from torch.fx.node import map_arg
 from firesteel.derivations import derive
 from firesteel.graph.bodies import constants_of
 from firesteel.graph.builder import GraphBuilder, input_stores, isolated, plain_modes
-from firesteel.graph.geometry import same_sizes
-from firesteel.graph.nodes import format_graph, is_view
+from firesteel.graph.geometry import is_contiguous, is_lazy, same_sizes, same_type
+from firesteel.graph.nodes import format_graph, is_view, op_name
 from firesteel.graph.pairs.formulas import Complex, Real, conjugate
 from firesteel.graph.pairs.rules import RULES, is_complex, selected_part
 from firesteel.report.logs import log
@@ -48,6 +48,7 @@ from firesteel.torch_api.tracing import graph_module
 
 aten = torch.ops.aten
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+_BOUND_BY_MEMORY = "add", "clone", "mul", "neg", "sub"
 _ALONG_ONE_AXIS = aten.select.int, aten.slice.Tensor
 
 
@@ -57,7 +58,7 @@ def compile_as_pairs(
     """Compile any graph. If it has complex tensors, its artifact takes and gives them as the graph does."""
     values = list(leaves([value_of(node) for node in nested_nodes(module.graph)]))
     dtypes = {each.dtype for each in leaves(values, Tensor)}
-    if dtypes.isdisjoint(_PARTS) or torch.complex32 in dtypes:
+    if dtypes.isdisjoint(_PARTS) or torch.complex32 in dtypes or not _may_gain(module.graph):
         return compile_real(module)
     fakes = Fakes(values)
     with isolated(fakes), plain_modes():
@@ -76,6 +77,16 @@ def compile_as_pairs(
     results = [adapted(from_pairs, f"r[{at}]", node) for at, node in enumerate(outputs_of(module.graph))]
     text = function("run", inputs, [f"r = with_pairs({', '.join(arguments)})", f"return {tuple_of(results)}"])
     return Artifact(writer.header() + text, parts={"with_pairs": compile_real(converted)})
+
+
+def _may_gain(graph: fx.Graph) -> bool:
+    """Views of pairs cost more than they save if no rule applies, or if there is one cheap pass and nothing to fuse."""
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    if len(calls) == 1 and op_name(call := calls[0]) in _BOUND_BY_MEMORY and is_complex(call):
+        tensors = list(leaves([value_of(each) for each in call.all_input_nodes], Tensor))
+        is_plain = lambda each: same_type(each, tensor_of(call)) and is_contiguous(each) and not is_lazy(each)
+        return not all(map(is_plain, tensors))
+    return bool(input_stores(graph)) or any(node.target in RULES or bodies_of(node) for node in calls)
 
 
 class Conversion:
