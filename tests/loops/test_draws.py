@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import firesteel
 from firesteel.runtime.cpu.samplers import Sampler
 from firesteel.runtime.ops import sampling
+from firesteel.targets.cpu.sampling.transforms import AtenBuild
 
 pytestmark = pytest.mark.skipif(not Sampler.can_run(), reason="generators have an unknown layout in this release")
 
@@ -145,3 +146,13 @@ def test_a_draw_has_eagers_strides_which_decide_the_order_of_the_next():
         return [(each, torch.rand_like(each)) for each in (*drawn, torch._standard_gamma(x))]
 
     assert_eagers(firesteel.compile(function, fullgraph=True, verify="never"), function, torch.rand(9, 11).t())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_self_check_sees_another_rounding_through_16_bits(dtype, monkeypatch):
+    current = AtenBuild.current
+    otherwise = lambda is_x86: current(is_x86)._replace(fuses_multiply_add=not current(is_x86).fuses_multiply_add)
+    monkeypatch.setattr(AtenBuild, "current", otherwise)
+    monkeypatch.setattr(sampling, "_verdicts", {})
+    firesteel.compile(lambda: torch.rand(123, dtype=dtype), fullgraph=True)()
+    assert list(sampling._verdicts.values()) == [False]

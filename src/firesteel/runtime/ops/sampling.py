@@ -23,6 +23,8 @@ FEWEST = 64  # elements that repay a sampler's call
 WIDE_RANGE = 1 << 28  # from here on, an integer takes two words
 # Elements drawn in turn by the self-check. They cross refills of the twister, with and without a ragged end.
 _TRIAL_COUNTS = 1003, 2048, 77
+# The first uniform number of seed 0 is nearly 0 in this range, so even 16 bits show whether its multiply-add was fused.
+_CANCELLING = -496.25659, 503.74341
 
 
 class Distribution(NamedTuple):
@@ -50,7 +52,7 @@ DISTRIBUTIONS = {
     "uniform": Distribution(
         lambda out, low, high, source: out.uniform_(low, high, generator=source),
         lambda out, low, high: (low, high) == (0, 1) or (low <= high and _fit(out, low, high, high - low)),
-        [(0, 1), (-0.7, 1.9), (1, 1 + 2**-21), (1, 1 + 2**-50)],  # in the narrow ones, some round to the upper bound
+        [_CANCELLING, (0, 1), (-0.7, 1.9), (1, 1 + 2**-21), (1, 1 + 2**-50)],  # narrow ones round to the upper bound
     ),
     "normal": Distribution(
         lambda out, mean, std, source: out.normal_(mean, std, generator=source),
@@ -110,7 +112,7 @@ def _matches_aten(sampler: Sampler, distribution: str, dtype: torch.dtype) -> bo
 
 
 def _trial_results(sampler: Sampler, kind: Distribution, dtype: torch.dtype) -> list[bool]:
-    ours, theirs = Generator(), Generator()
+    ours, theirs = Generator().manual_seed(0), Generator().manual_seed(0)
     results = []
     for a, b in kind.trials:
         for length in _TRIAL_COUNTS:

@@ -42,7 +42,7 @@ def generators_among(inputs: Iterable[object]) -> list[Stream]:
 
 
 def shared_generator(stream: torch.device | Generator) -> Generator:
-    if isinstance(stream, Generator):
+    if not isinstance(stream, torch.device):  # a failing test for `Generator` would call its metaclass
         return stream
     if stream.type == "cpu":
         return torch.default_generator
