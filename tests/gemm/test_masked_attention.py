@@ -114,7 +114,7 @@ def test_a_hidden_score_keeps_a_derivative_that_is_nan():
     check_training(attend, (*heads(20, 20), window(20, 20)), (*hard, window(20, 20)), skips=False)
 
 
-@pytest.mark.parametrize("length", [4, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("length", [4, pytest.param(60, marks=pytest.mark.slow)])
 def test_a_causal_fill_hides_a_bias_that_is_nan(length):
     def attend(q, k, v):
         distance = torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])
