@@ -19,6 +19,8 @@ from firesteel.llvm.ssa import PointerValue, SSAValue
 LN2 = math.log(2)
 TWO_THIRDS = 2 / 3, 2.0**-53 / 3
 STIRLING_FROM = 8  # where that series takes over from the recurrence of the gamma function
+# For `vfixupimm`, a digit for each class: a positive number, a negative one, inf, -inf, 1, 0 and the two kinds of NaN.
+LOG_FIXUPS = 0x0353_0422  # 0 keeps the result, 2 gives the argument, 3 NaN, 4 -inf and 5 inf
 
 Pair = tuple[SSAValue, SSAValue]  # a double-word number: a float, and what rounding took from it
 
@@ -28,7 +30,7 @@ class FloatFormat(NamedTuple):
     fraction_bits: int
     bias: int
     ln2: tuple[float, float]  # constants as sums of floats
-    log10_of_2: tuple[float, float]
+    log10_of_2: tuple[float, float]  # the first is so short that its product with any exponent is exact
     log10_of_e: tuple[float, float]
     pi: tuple[float, float, float]
     reducible: float  # up to here, those parts of pi are enough
@@ -43,12 +45,12 @@ class FloatFormat(NamedTuple):
 FORMATS = {
     torch.float32: FloatFormat(
         torch.int32, 23, 127, (0.6931471824645996, -1.904654323148236e-09),
-        (0.3010300099849701, -1.4320988924509948e-08), (0.4342944920063019, -1.0103050052231684e-08),
+        (0.301025390625, 4.605039066518657e-06), (0.4342944920063019, -1.0103050052231684e-08),
         (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15), 1e5, 4.0,
     ),
     torch.float64: FloatFormat(
         torch.int64, 52, 1023, (0.6931471805599453, 2.3190468138462996e-17),
-        (0.3010299956639812, -2.8037281277851704e-18), (0.4342944819032518, 1.098319650216765e-17),
+        (0.3010299956640665, -8.532344317057107e-14), (0.4342944819032518, 1.098319650216765e-17),
         (3.141592653589793, 1.2246467991473532e-16, -2.9947698097183397e-33), 1e12, 6.0,
     ),
 }  # fmt: skip
@@ -132,16 +134,14 @@ def log2(x: SSAValue) -> SSAValue:
 def log10(x: SSAValue) -> SSAValue:
     """Nearly always rounded correctly, so exact at each power of ten, which `floor` often follows."""
     b, form = x.builder, FORMATS[x.dtype]
-    factor, (high, low) = form.log10_of_e, form.log10_of_2
+    (factor, factor_low), (high, low) = form.log10_of_e, form.log10_of_2
     power, f = _log_argument(x)
     s, s_low = _atanh_argument(f)
-    z = s * s
-    rest = b.fma(z * s, horner(z, polynomials.LOG[x.dtype]), s_low + s_low)
-    part, part_low = _exact_product(s + s, factor[0])
-    whole, whole_low = _exact_product(power, high)
-    total, lost = _exact_sum(whole, part)
-    small = b.fma(rest, factor[0], b.fma(s + s, factor[1], part_low)) + b.fma(power, low, whole_low)
-    return _log_edges(x, total + (lost + small))
+    whole = power * high
+    total = b.fma(s, 2 * factor, whole)
+    lost = b.fma(s, 2 * factor, whole - total)
+    tail = horner(s * s, (2 * factor_low, *(each / math.log(10) for each in polynomials.LOG[x.dtype])))
+    return _log_edges(x, total + b.fma(s, tail, b.fma(s_low, 2 * factor, b.fma(power, low, lost))))
 
 
 def log1p(x: SSAValue) -> SSAValue:
@@ -405,22 +405,30 @@ def _scaled_exp(shifted: SSAValue, r: SSAValue, is_zero: SSAValue) -> SSAValue:
 
 def _scaled(x: SSAValue, shifted: SSAValue) -> SSAValue:
     """`x * 2**n`, where `shifted` is `n + rounder`. It rounds once, even where the result is subnormal."""
-    b, form = x.builder, FORMATS[x.dtype]
-    if "avx512f" in b.machine.features and x.lanes >= b.machine.lanes(x.dtype):
-        return _scale_at_once(x, shifted - form.rounder)
+    form = FORMATS[x.dtype]
+    if _fills_avx512(x):
+        return _avx512("scalef", x, shifted - form.rounder, x)
     both = shifted.view(form.integer)  # the sum of two factors' exponents, under bits that are shifted out
     first, second = ((part << form.fraction_bits).view(x.dtype) for part in (both >> 1, both - (both >> 1)))
     return x * first * second
 
 
-def _scale_at_once(x: SSAValue, n: SSAValue) -> SSAValue:
+def _fills_avx512(x: SSAValue) -> bool:
+    machine = x.builder.machine
+    return "avx512f" in machine.features and x.lanes >= machine.lanes(x.dtype)
+
+
+def _avx512(name: str, x: SSAValue, *others: SSAValue | int) -> SSAValue:
+    """Apply an instruction to each register of some vectors. An `int` is an immediate."""
     b = x.builder
     if x.lanes > b.machine.lanes(x.dtype):
-        low, high = map(_scale_at_once, b.halves(x), b.halves(n))
+        halves = [(each, each) if isinstance(each, int) else b.halves(each) for each in (x, *others)]
+        low, high = (_avx512(name, *operands) for operands in zip(*halves))
         return b.shuffle(low, high, range(x.lanes))
     kind, mask = ("ps", torch.int16) if x.dtype == torch.float32 else ("pd", torch.int8)
+    operands = [b.value(each, torch.int32) if isinstance(each, int) else each for each in (x, *others)]
     flags = b.value(-1, mask), b.value(4, torch.int32)  # all lanes, in the current rounding mode
-    return b.intrinsic(f"llvm.x86.avx512.mask.scalef.{kind}.512", x.dtype, x.lanes, x, n, x, *flags)
+    return b.intrinsic(f"llvm.x86.avx512.mask.{name}.{kind}.512", x.dtype, x.lanes, *operands, *flags)
 
 
 def _expm1_near_zero(r: SSAValue) -> SSAValue:
@@ -441,6 +449,10 @@ def _power_of_two(shifted: SSAValue) -> SSAValue:
 def _log_argument(x: SSAValue) -> Pair:
     """`n` and `f`, where `x = (1 + f) * 2**n` and `1 + f` is within a factor of sqrt(2) from 1."""
     b, form = x.builder, FORMATS[x.dtype]
+    if _fills_avx512(x):
+        n, mantissa = _avx512("getexp", x, x), _avx512("getmant", x, 0, x)
+        is_large = mantissa >= math.sqrt(2)
+        return b.select(is_large, n + 1.0, n), b.select(is_large, mantissa * 0.5, mantissa) - 1.0
     is_subnormal = x < torch.finfo(x.dtype).tiny
     bits = b.select(is_subnormal, x * 2.0**64, x).view(form.integer)
     n = (bits - b.value(math.sqrt(0.5), x.dtype).view(form.integer)) >> form.fraction_bits
@@ -465,6 +477,8 @@ def _atanh_argument(f: SSAValue) -> Pair:
 
 def _log_edges(x: SSAValue, result: SSAValue) -> SSAValue:
     b = x.builder
+    if _fills_avx512(x):
+        return _avx512("fixupimm", result, x, b.value(LOG_FIXUPS, FORMATS[x.dtype].integer, x.lanes), 0)
     edge = b.select(x.eq(0.0), -math.inf, b.select(x < 0.0, math.nan, x))
     return b.select((x > 0.0) & (x < math.inf), result, edge)
 
