@@ -130,7 +130,7 @@ def serial_lanes(machine: Machine, kernel: ir.Kernel, serial: ir.SerialLoop) -> 
     """Choose the vector width along a serial loop. It is 1 where the iterations must go in order."""
     if block := hadamard_block(serial):
         return block
-    if not serial.loops or any(isinstance(each, ir.Scan | ir.Carry) for each in serial.body):
+    if not serial.loops or any(map(_goes_in_order, serial.body)):
         return 1
     loop = serial.loops[-1]
     varying = varying_symbols(serial.body, loop)
@@ -141,6 +141,13 @@ def serial_lanes(machine: Machine, kernel: ir.Kernel, serial: ir.SerialLoop) -> 
         if stride == 0 or (stride is None and not goes_by_lanes):
             return 1
     return lanes_for(machine, loop, serial.body, estimate(*kernel.loops, *serial.loops))
+
+
+def _goes_in_order(statement: ir.Statement) -> bool:
+    """Running extremes can be regrouped exactly. So could integer sums, but their chain is already short."""
+    if isinstance(statement, ir.Scan):
+        return statement.combine not in ("min", "max")
+    return isinstance(statement, ir.Carry)
 
 
 def vectorizes_serial_loops(machine: Machine, kernel: ir.Kernel) -> bool:
@@ -159,7 +166,9 @@ def vectorizes_serial_loops(machine: Machine, kernel: ir.Kernel) -> bool:
         if serial.loops:
             *others, loop = serial.loops
             width = min(machine.lanes(), serial_lanes(machine, kernel, serial))
-            inner_cost += estimate(outer, *others) * _loop_cost(serial.body, loop, width, serial.body)
+            scans = sum(isinstance(each, ir.Scan) for each in serial.body) if width > 1 else 0
+            shuffles = FOLD_COST * scans * -(-estimate(loop) // width)
+            inner_cost += estimate(outer, *others) * (_loop_cost(serial.body, loop, width, serial.body) + shuffles)
     return inner_cost <= outer_cost
 
 

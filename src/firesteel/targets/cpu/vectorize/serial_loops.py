@@ -71,13 +71,28 @@ class Accumulator:
         self.total = k.variable(k.value(0.0, torch.float64, lanes)) if is_blocked else None
         self._state = self.total or self._partial
 
-    def add(self, value: SSAValue, mask: SSAValue | None) -> SSAValue:
+    def add(self, value: SSAValue, mask: SSAValue | None) -> None:
         old = self._partial.value
         while value.lanes > old.lanes:  # a rotated block, which fills too many registers to have an accumulator as wide
             value = emit_combine(self._combine, *value.builder.halves(value))
         new = emit_combine(self._combine, old, value)
         self._partial.value = new if mask is None else new.builder.select(mask, new, old)
+
+    def scan(self, value: SSAValue) -> SSAValue:
+        """Advance a scan in each lane. Of zeros of both signs the later is the extreme, as in eager."""
+        self._partial.value = new = emit_combine(self._combine, value, self._partial.value)
         return new
+
+    def scan_lanes(self, value: SSAValue, mask: SSAValue | None) -> SSAValue:
+        """Advance one scan by all the lanes, with a Hillis-Steele scan in registers."""
+        b, lanes = value.builder, self._identity.lanes
+        value = b.splat(value, lanes) if mask is None else b.select(mask, value, self._identity)
+        for reach in (1 << step for step in range(lanes.bit_length() - 1)):
+            earlier = b.shuffle(self._identity, value, range(lanes - reach, 2 * lanes - reach))
+            value = emit_combine(self._combine, value, earlier)
+        result = self.scan(value)
+        self._partial.value = b.shuffle(result, result, [lanes - 1] * lanes)
+        return result
 
     def end_block(self) -> None:
         if self.total is not None:
@@ -189,9 +204,12 @@ class BodyEmitter:
         k = point.k
         point.prefetch(self._prefetches.get(id(serial), ()))
         for statement in serial.body:
-            if isinstance(statement, ir.Reduce | ir.Scan):
-                mask = None if self._lanes else point.mask
-                point[statement.result] = accumulators[statement.result].add(point[statement.value], mask)
+            if isinstance(statement, ir.Reduce):
+                accumulators[statement.result].add(point[statement.value], None if self._lanes else point.mask)
+            elif isinstance(statement, ir.Scan):
+                running, value = accumulators[statement.result], point[statement.value]
+                is_by_lane = self._lanes or point.lanes == 1
+                point[statement.result] = running.scan(value) if is_by_lane else running.scan_lanes(value, point.mask)
             elif isinstance(statement, ir.Hadamard):
                 point[statement.result] = _butterflies(k.splat(point[statement.value], statement.block))
             elif isinstance(statement, ir.Reload):
