@@ -80,10 +80,11 @@ class _Expansion:
         return found if pays else None
 
     def _visit(self, node: Node, depth: int) -> None:
-        """Operands of one dtype promote alike whatever their shapes."""
+        """Operands of one dtype promote alike whatever their shapes. Only a 0-d tensor may be on another device."""
         value, operands = tensor_of(self.root), node.all_input_nodes
         is_plain = is_pointwise(node) and not has_effect(node) and not can_fail(node) and not node.kwargs
-        is_alike = all(is_tensor(each) and tensor_of(each).dtype == value.dtype for each in (node, *operands))
+        kind = lambda tensor: (tensor.dtype, tensor.device)
+        is_alike = all(is_tensor(each) and kind(tensor_of(each)) == kind(value) for each in (node, *operands))
         if not (is_plain and is_alike and depth < _MOST_OPERATORS and same_sizes(tensor_of(node).shape, value.shape)):
             self.leaves[node] = None
             return
