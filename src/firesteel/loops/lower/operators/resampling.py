@@ -116,7 +116,8 @@ def _weighted(
         return where(real < 0, 0, real) if weights is _linear else real
 
     real = cx.map([count], source)
-    below = cx.pointwise(lambda value: smaller(floor(value).to(torch.int64), last), real)
+    coarse = torch.float32 if cx.on_the_cpu else dtype  # eager's CPU kernels call `floorf` on a float64 too
+    below = cx.pointwise(lambda value: smaller(floor(value.to(coarse)).to(torch.int64), last), real)
     offsets = list(weights(constant(0, dtype)))
 
     def weight(at: Indices) -> Term:
