@@ -42,6 +42,13 @@ def test_bilinear_resizing_with_channels_last_makes_no_image_in_between():
         assert program.arena_bytes < x.nbytes / 4
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_float64_position_just_below_a_pixel_reads_eagers_neighbors(mode):
+    x = image(1, 1, 2, 7, dtype=torch.float64).detach()
+    x[..., 0, 0] = x[..., 1, 3] = math.nan
+    compiled(lambda x: F.interpolate(x, scale_factor=(1, 3), mode=mode), (x.requires_grad_(),))
+
+
 def test_gradients_of_resizing_serve_any_size():
     calls = [(image(1, 2, size, 5), torch.ones(count)) for size, count in ((6, 9), (3, 40), (17, 2), (7, 7))]
     resize = lambda x, like: F.interpolate(x, (len(like), 8), mode="bilinear")
@@ -83,6 +90,13 @@ def test_the_gradient_of_a_grid_loses_nothing_to_a_bright_image():
 def test_group_norm_with_channels_last_has_eagers_gradients():
     x, weight = image(2, 6, 3, 5, channels_last=True), torch.randn(6, requires_grad=True)
     compiled(lambda x, w: F.group_norm(x, 3, w, w * 2), (x, weight), evaluated=True, atol=1e-4, rtol=1e-4)
+
+
+def test_a_lone_pointwise_convolution_transposes_nothing():
+    inputs = torch.randn(2, 12, 11, 13), torch.randn(20, 12, 1, 1), torch.randn(20)
+    program = only(compiled(lambda x, w, b: F.conv2d(x, w, b).relu(), inputs, atol=1e-4, rtol=1e-4))
+    assert [type(step) for step in program.steps if isinstance(step, ir.Contract | ir.Launch)] == [ir.Contract]
+    assert not program.arena_bytes
 
 
 @pytest.mark.parametrize("shape", [(200, 1, 200), (50, 3, 3), (3, 3, 30_000), (9, 8, 40)], ids=str)

@@ -22,8 +22,10 @@ from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.matmul import matmul, split_k_parts, widen
 from firesteel.loops.lower.operators.promotion import require_float
 from firesteel.loops.lower.rules import Reason, aten, lowers, require, static
-from firesteel.loops.lower.stages import Computed, Lazy, StageWrite
+from firesteel.loops.lower.stages import BufferStage, Computed, Lazy, StageWrite
 from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where, widened
+
+MIN_PLANE = 128  # pixels, which fill the columns of a few register tiles
 
 
 class Sliding(NamedTuple):
@@ -54,7 +56,10 @@ class Phases(NamedTuple):
 def convolution(cx: Context, image: Lazy, weight: Lazy, bias: Lazy | None, *settings: Any) -> Lazy:
     require_float(image, weight, bias)
     slides, groups, transposed = geometry(cx, image, weight, settings)
-    result = (_transposed if transposed else direct)(cx, image, weight, slides, groups, cx.sizes)
+    if not transposed and groups == 1 and _stays_planar(cx, image, slides):
+        result = _by_planes(cx, image, weight)
+    else:
+        result = (_transposed if transposed else direct)(cx, image, weight, slides, groups, cx.sizes)
     if bias is None:
         return result
     return cx.emit(aten.add.Tensor, result, bias.reshape([*bias.sizes] + [1] * len(slides)))
@@ -178,6 +183,22 @@ def _patchwise(cx: Context, image: Lazy, weight: Lazy, sizes: Indices) -> Lazy:
     rows = image.view([*pixels, *weight.sizes[1:]], locate).reshape([product(pixels), product(weight.sizes[1:])])
     result = matmul(cx, rows, cx.cast(weight, rows.dtype).reshape([sizes[1], rows.sizes[1]]).permute([1, 0]))
     return result.reshape([*pixels, sizes[1]]).permute([0, len(pixels), *range(1, len(pixels))])
+
+
+def _stays_planar(cx: Context, image: Lazy, slides: Slides) -> bool:
+    """Whether a pointwise convolution would put the channels last for itself alone, and then put them back."""
+    is_pointwise = all(each == Sliding(1, 1, 0, 1) for each in slides) and image.dtype not in HALVES
+    if not (cx.on_the_cpu and is_pointwise and cx.count(image.sizes[2:]) >= MIN_PLANE):
+        return False
+    is_planar = isinstance(image.stage, BufferStage) and cx.layout_of(image)[-1] == 1
+    return is_planar and sum(each.target is aten.convolution.default for each in cx.node.graph.nodes) == 1
+
+
+def _by_planes(cx: Context, image: Lazy, weight: Lazy) -> Lazy:
+    """Multiply the weights by each image, as a matrix with a row for each channel."""
+    planes = image.reshape([*image.sizes[:2], product(image.sizes[2:])])
+    weights = weight.reshape([1, *weight.sizes[:2]]).expand((image.sizes[0], *weight.sizes[:2]))
+    return matmul(cx, weights, planes).reshape(cx.sizes)
 
 
 def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Slides, groups: int, sizes: Indices) -> Lazy:
