@@ -11,6 +11,7 @@ from torch.nn import functional as F
 import firesteel
 from firesteel.graph.optimize.grouped_kernels import is_grouped_mm
 from firesteel.loops import ir
+from firesteel.loops.ir.analysis import writes
 
 
 def kinds(made):
@@ -72,6 +73,12 @@ def test_gathered_matrices_are_never_copied(rows):
     made = compiled(layers, (x, up, down, torch.randint(-5, 6, (rows,))), rtol=1e-4, atol=1e-4)
     assert kinds(made).count("expert matmul") == 4 and kinds(made).count("gradient of experts") == 2
     assert "matmul" not in kinds(made)
+
+
+def test_of_a_stack_with_gaps_only_the_chosen_matrices_are_copied():
+    calls = [(torch.randn(2, 1, 24), torch.randn(9, 48, 48), torch.tensor(each)) for each in ([8, 3], [-1, 8])]
+    (program,) = compiled(lambda x, stack, choice: x @ stack[:, ::2, 1::2][choice], *calls, rtol=1e-4, atol=1e-4)
+    assert max(math.prod(buffer.sizes) for step in program.steps for buffer in writes(step)) == 2 * 24 * 24
 
 
 def test_an_index_that_names_no_expert_raises():

@@ -45,6 +45,12 @@ def test_bags_of_values_that_are_not_finite(evaluated):
     )
 
 
+def test_a_transposed_table_is_not_copied_for_a_few_rows():
+    bag = lambda weight, ids: F.embedding_bag(ids, weight.T, mode="sum")
+    left = ["aten._embedding_bag_forward_only.default"]
+    compiled(bag, (torch.randn(4, 50), torch.randint(50, (2, 3))), left=left)
+
+
 def test_bad_bags_raise_as_in_eager():
     fast = firesteel.compile(lambda *arguments: F.embedding_bag(*arguments, mode="sum"), fullgraph=True)
     weight = torch.randn(5, 4)

@@ -343,6 +343,11 @@ class Context:
         copy.pinned = True
         return copy.memory
 
+    def has_gaps(self, tensor: Lazy, *axes: int) -> bool:
+        """Whether it views an input with stride 1 along none of `axes`, so that a contraction would copy all of it."""
+        view = layout.strided(tensor) if isinstance(tensor.stage, BufferStage) else None
+        return view is not None and all(view.sizes[axis] != 1 and view.strides[axis] != 1 for axis in axes)
+
     def is_constant(self, tensor: Lazy) -> bool:
         return isinstance(tensor.stage, BufferStage) and tensor.stage.buffer.name in self.constants
 

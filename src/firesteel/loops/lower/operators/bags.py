@@ -66,6 +66,8 @@ def embedding_bag(
     require(not per_sample_weights or (mode, per_sample_weights.sizes) == (SUM, indices.sizes), Reason.SHAPES_DIFFER)
     static(table.sizes[1], padding_idx)
     cx.require_elements(table, indices, offsets)
+    is_worth_a_copy = cx.hint(indices.sizes[0]) >= cx.hint(table.sizes[0])
+    require(is_worth_a_copy or not cx.has_gaps(table, 1), "it takes few rows of a table whose rows have gaps")
     sizes, _, of_counts, _ = (cx.symbols.indices(each.shape) for each in cx.example)
     bounds = _bounds(cx, indices, offsets, bags := sizes[0])
     checked(cx, indices, table.sizes[0])

@@ -10,7 +10,7 @@ from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.matmul import widen
 from firesteel.loops.lower.operators.promotion import element, require_float
 from firesteel.loops.lower.rules import aten_ops, lowers, require
-from firesteel.loops.lower.stages import Lazy
+from firesteel.loops.lower.stages import Indirect, Lazy
 from firesteel.loops.lower.terms import Term, holds, mask_of, where, widened
 from firesteel.runtime.ops.experts import expert_mm
 
@@ -20,8 +20,17 @@ def by_experts(cx: Context, x: Lazy, stack: Lazy, experts: Lazy) -> Lazy:
     require_float(x, stack)
     count = element(stack.sizes[0], torch.int64)
     cx.check(lambda expert: (expert >= 0) & (expert < count), experts)
+    if cx.hint(experts.sizes[0]) < cx.hint(stack.sizes[0]) and cx.has_gaps(stack, 1, 2):
+        stack, experts = _taken(cx, stack, experts)
     operands = [x if cx.target.dot_product(x.dtype) else widen(cx, x), stack, experts]
     return cx.contract(ExpertMatmul(), operands, cx.sizes, widened(x.dtype), innermost=[1, (1, 2), 0])[0]
+
+
+def _taken(cx: Context, stack: Lazy, experts: Lazy) -> tuple[Lazy, Lazy]:
+    """A matrix for each row, which is less to copy than the whole stack."""
+    matrix = lambda at: stack.at([Indirect(experts.at(at[:1]), stack.sizes[0]), *at[1:]])
+    places = cx.map(experts.sizes, lambda at: element(at[0], torch.int64))
+    return cx.map([*experts.sizes, *stack.sizes[1:]], matrix, stack.dtype), places
 
 
 @lowers(*aten_ops("_grouped_mm"))
