@@ -113,7 +113,6 @@ def uses_python_values(xs: list[Tensor], math: float = 2, names: dict[str, int] 
 
 def test_python_values_follow_the_rules_of_torchscript():
     function = torch.jit.script(uses_python_values)
-    del function._torchdynamo_inline
     one_graph(
         lambda x: (function(xs := [x, x + 1], last=3), len(xs), function((x,), 3, {"a": 1}, last=99)), torch.ones(2)
     )
@@ -151,3 +150,51 @@ def test_the_rest_runs_in_torchscript(cls, reason):
     assert agree(lambda compile: list(map(compile(program()), torch.randn(3, 3))))["graphs"] == 2
     (found,) = firesteel.explain(program())(torch.ones(3)).breaks
     assert f"TorchScript code, in which {reason}" in found.reason
+
+
+class Remembers(nn.Module):
+    sizes: list[int]
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def forward(self, x):
+        self.sizes.append(x.size(0))
+        return x * len(self.sizes)
+
+
+def test_a_list_of_a_module_grows():
+    def scenario(compile):
+        module = torch.jit.script(Remembers())
+        fast = compile(lambda x: module(x + 1))
+        return [fast(torch.ones(2)) for _ in range(3)], module.sizes
+
+    agree(scenario)
+
+
+def is_not_its_python(x):
+    x = x * 2 if x.sum() > 0 else x
+    return x + 1 if torch.jit.is_scripting() else x - 1
+
+
+def test_the_python_of_a_function_does_not_stand_in_for_it():
+    function = torch.jit.script(is_not_its_python)
+    assert firesteel.compile(lambda x: function(x + 1))(torch.ones(1)).item() == 5
+
+
+@pytest.mark.parametrize(
+    ("kind", "expression", "values"),
+    [
+        ("float", "a // 0.1, a % 1.0", [2.5, 1.0, -1e-20]),
+        ("float", "max(a, 1.0), min(1.0, a)", [2.5, math.nan]),
+        ("int", "a * 6364136223846793005 % 7", [1, 5]),
+        ("str", "len(a)", ["ab", "éb"]),
+        ("int", "x.is_contiguous(memory_format=2)", [0]),
+    ],
+)
+def test_where_torchscript_differs_from_python(kind, expression, values):
+    function = torch.jit.CompilationUnit(f"def f(x, a: {kind}):\n    return x + 1, {expression}\n").f
+    fast, x = firesteel.compile(lambda x, a: function(x, a)), torch.ones(2, 3, 4, 5)
+    for value in values:
+        assert repr(fast(x, value)[1:]) == repr(function(x, value)[1:])

@@ -19,7 +19,7 @@ from firesteel.capture.bytecode.instructions import Op
 from firesteel.capture.emit import side_effects
 from firesteel.capture.emit.epilogue import EpilogueWriter, rehearsal_of
 from firesteel.capture.emit.segment_source import assemble, write_opener
-from firesteel.capture.gain import SEGMENT, estimate_gain
+from firesteel.capture.gain import SEGMENT, estimate_gain, is_numpy
 from firesteel.capture.interpreter import eval_loop, exits, lifetimes, limits
 from firesteel.capture.interpreter.exits import Raised, Restart, RetraceState, RunEagerly, RunInCPython, SideExit, Split
 from firesteel.capture.interpreter.frames import DeadSlot, Frame
@@ -343,9 +343,12 @@ class TraceAttempt:
             segment.use(graph.compiled)
             segment.graph_key, self.shared = graph.sharing
             segment.shares_graph = self.shared is not None
-        segment.gain = estimate_gain(self.tracer.graph.ops if graph else (), writer.outputs, self.tracer.step)
-        if exit is None and not self.given and segment.gain < (0 if graph is None else -SEGMENT):
-            events.too_small(has_graph=graph is not None)
+        ops = self.tracer.graph.ops if graph else ()
+        segment.gain = estimate_gain(ops, writer.outputs, self.tracer.step)
+        if exit is None and not self.given and not is_numpy(ops):
+            if segment.gain < (0 if graph is None else -SEGMENT):
+                events.too_small(has_graph=graph is not None)
+            segment.gain = max(segment.gain, 0)  # it never rests, since it would still pay for its guards
         events.segment_made(segment, self.first_code, _describe_epilogue(writer.lines, epilogue_reads, segment.guards))
         return segment
 

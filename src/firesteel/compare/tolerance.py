@@ -93,7 +93,7 @@ def tensor_of(value: Any) -> Tensor | None:
         dtype = {float: torch.float64, complex: torch.complex128}.get(type(value))
         value = torch.tensor(value, dtype=dtype, device="cpu")
     elif type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "O") in "biufc":
-        value = torch.as_tensor(value.copy(), device="cpu")
+        value = _from_array(value.__array__())
     if not isinstance(value, Tensor):
         return None
     value = value.detach()
@@ -104,6 +104,14 @@ def tensor_of(value: Any) -> Tensor | None:
     elif value.is_quantized:
         value = value.dequantize()
     return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+
+
+def _from_array(array: Any) -> Tensor:
+    """torch has one dtype of each kind and size, in the machine's byte order, and no extended precision."""
+    kind, size = array.dtype.kind, array.dtype.itemsize
+    name = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}[kind]
+    bits = "" if kind == "b" else min(8 * size, 128 if kind == "c" else 64)
+    return torch.from_numpy(array.astype(f"{name}{bits}", order="C"))
 
 
 def structural_difference(pair: Pair) -> Difference | None:

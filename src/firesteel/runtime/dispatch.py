@@ -99,8 +99,10 @@ class Dispatcher:
         outcome: Any = SOME_GUARD
         if segments := self.entry.segments:
             outcome = (segment := segments[0]).run(target, args, kwargs)
-            if type(outcome) is tuple and len(outcome) == 1:
+            if type(outcome) is tuple and len(outcome) == 1 and segment.gain >= 0:
                 return outcome[0]
+            if outcome is payoff.AT_REST:
+                return target(*args, **kwargs)
         if type(outcome) is int:
             segment, outcome = self._search(self.entry, (target, args, kwargs), segment)
         if segment is None or not self._made_progress(segment, outcome):
@@ -108,17 +110,23 @@ class Dispatcher:
         if isinstance(outcome, FirstCall):
             return outcome.run(partial(target, *args, **kwargs))
         if len(outcome) == 1:
+            self._account(segment, segment.gain)
             return outcome[0]
         trampoline = Trampoline(self, segment, outcome)
         del outcome  # the user's locals must die when the program lets go of them
         result = trampoline.run()
-        is_settled = not self.options.background or worker.is_idle()  # or the segments that gain may yet come
-        if self._may_rest and is_settled and not journals and payoff.account(segment, trampoline.gain):
-            log("perf_hints", self._why_it_rests)
+        self._account(segment, trampoline.gain)
         return result
 
-    def _why_it_rests(self) -> str:
-        exits = [segment.exit for site in list(self.sites.values()) for segment in site.segments]
+    def _account(self, first: Segment, gain: float) -> None:
+        is_settled = not self.options.background or worker.is_idle()  # or the segments that gain may yet come
+        if self._may_rest and is_settled and not journals and payoff.account(first, gain):
+            log("perf_hints", partial(self._why_it_rests, first))
+
+    def _why_it_rests(self, segment: Segment) -> str:
+        if segment.exit is None:
+            return f"{self.name} gains nothing, since its NumPy calls leave too little to fuse. It runs eagerly."
+        exits = [each.exit for site in list(self.sites.values()) for each in site.segments]
         first = next((f" The first break:\n{each.why}" for each in exits if each and each.why), "")
         cause = "its graphs are too small to pay for the breaks between them"
         return f"{self.name} gains nothing, since {cause}. It runs eagerly.{first}"

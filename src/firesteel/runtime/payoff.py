@@ -1,10 +1,11 @@
-"""Leaves to eager PyTorch the calls that break so often, on tensors so small, that their segments lose time.
+"""Leaves to CPython the calls that lose time: those that break often on small tensors, and slight NumPy code.
 
 It goes by the compiler's estimates and by no clock, so which calls run eagerly is the same in every run of a program.
 """
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from firesteel.runtime.segment import Segment
@@ -31,12 +32,20 @@ def account(first: Segment, gain: float) -> bool:
 class _Resting:
     def __init__(self, segment: Segment) -> None:
         self._segment, self._run, self._left = segment, segment.run, REST_CALLS
+        # Guards cost more than a few NumPy calls do. Eager is always right, so arguments that look alike may skip them.
+        self._array = sys.modules["numpy"].ndarray if segment.exit is None else None
+        self._passed: list[Any] | None = None
 
-    def __call__(self, *inputs: Any) -> Any:
-        if has_saved_tensor_hooks():  # a checkpoint's two runs must save the same tensors
-            return self._run(*inputs)
-        if failed := self._segment.probe(inputs):
-            return failed
+    def __call__(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outline = None
+        if (array := self._array) and not kwargs:
+            outline = [each.shape if (cls := type(each)) is array else each if cls is int else id(cls) for each in args]
+        if outline is None or outline != self._passed:
+            if has_saved_tensor_hooks():  # a checkpoint's two runs must save the same tensors
+                return self._run(target, args, kwargs)
+            if failed := self._segment.probe((target, args, kwargs)):
+                return failed
+            self._passed = outline
         self._left -= 1
         if self._left <= 0 and self._segment.run is self:
             self._segment.run = self._run

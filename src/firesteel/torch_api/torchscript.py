@@ -26,7 +26,7 @@ def translation(script: Any) -> Callable[..., Any]:
     if script not in _translations:
         writer = _Writer()
         source = writer.function(_inlined(script), script.schema)
-        scope: dict[str, Any] = {each.__name__: each for each in (untranslated, attribute, of_type, torch, math)}
+        scope: dict[str, Any] = {each.__name__: each for each in (untranslated, attribute, of_type, int64, torch, math)}
         scope |= {"aten": torch.ops.aten, "constants": writer.constants, "DTYPES": _DTYPES, "__name__": "TorchScript"}
         _translations[script] = execute(source, "translation of TorchScript", scope)["script"]
     return _translations[script]
@@ -62,6 +62,10 @@ def of_type(value: Any, *classes: type) -> Any:
     return value if type(value) in classes else untranslated("an argument of another type")
 
 
+def int64(number: int) -> int:
+    return number if abs(number) < 1 << 63 else untranslated("an int that overflows")
+
+
 _DTYPES = (  # by their numbers
     torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64,
     torch.complex32, torch.complex64, torch.complex128, torch.bool, torch.qint8, torch.quint8, torch.qint32,
@@ -81,7 +85,8 @@ _ON_PYTHON_VALUES = {
     **{f"aten::{name}": f"{{0}}.{name}()" for name in "dim numel item is_floating_point is_contiguous".split()},
     **{f"aten::{name}": f"list({{0}}.{name}())" for name in ("keys", "values", "items")},
     **{f"prim::{name}": f"{{0}}.{name}" for name in "device is_cuda is_cpu is_nested is_sparse requires_grad".split()},
-    **{f"prim::{name}": f"{name}({{all}})" for name in ("min", "max", "abs")},
+    # Where a NaN leaves the order open, Python takes the first operand and TorchScript the second.
+    **{f"prim::{name}": f"{name}({{backwards}})" for name in ("min", "max")},
     **dict.fromkeys(["aten::Int", "aten::IntImplicit"], "int({0})"),
     **dict.fromkeys(["aten::Float", "aten::FloatImplicit"], "float({0})"),
     **dict.fromkeys(["prim::unchecked_cast", "prim::unchecked_unwrap_optional"], "{0}"),
@@ -101,6 +106,7 @@ _ON_PYTHON_VALUES = {
     "aten::stride": "{0}.stride({rest})",
     "aten::is_grad_enabled": "torch.is_grad_enabled()",
     "aten::is_autocast_enabled": "False",  # or else nothing is traced
+    "prim::abs": "abs({0})",
     "prim::shape": "{0}.shape",
     "prim::data": "{0}.data",
     "prim::dtype": "DTYPES.index({0}.dtype)",
@@ -108,10 +114,17 @@ _ON_PYTHON_VALUES = {
     "prim::ListConstruct": "[{all}]",
     "prim::NumToTensor": "torch.full((), {0}, dtype={dtype}, device='cpu')",
 }
+_ON_FLOATS = {  # which Python rounds in another way
+    "aten::floordiv": "float(math.floor({0} / {1}))",
+    "aten::remainder": "math.fmod({1} + math.fmod({0}, {1}), {1})",
+}
+_MAY_OVERFLOW = frozenset(f"aten::{name}" for name in "add sub mul pow Int floor ceil".split())
+_ON_BYTES = frozenset("aten::len aten::list aten::slice aten::__getitem__".split())  # of a string, not its characters
 _MUTATIONS = {
     **{f"aten::{name}": f"{{0}}.{name}({{rest}})" for name in ("append", "extend", "insert", "reverse", "clear")},
     "aten::_set_item": "{0}[{1}] = {2}",
 }
+_DISPLAYS = ("prim::ListConstruct", "prim::DictConstruct")
 # Python gives another type for these: in TorchScript `2 ** 3` is a float, and sizes are a list.
 _OF_OTHER_TYPES = frozenset("aten::pow aten::size aten::stride prim::shape prim::min prim::max".split())
 _RESULT_TYPES = {"FloatType": "float", "ListType": "list"}
@@ -149,6 +162,12 @@ def _converted(value: str, kind: Any) -> str:
     return f"untranslated({f'an argument of the type {kind}'!a})"
 
 
+def _has_container(kind: Any) -> bool:
+    return kind.kind() in ("ListType", "DictType") or (
+        kind.kind() != "ClassType" and any(map(_has_container, kind.containedTypes()))
+    )
+
+
 class _Writer:
     def __init__(self) -> None:
         self.constants: list[Tensor] = []
@@ -158,6 +177,9 @@ class _Writer:
 
     def function(self, graph: Any, schema: Any) -> str:
         """The parameters' own names could hide globals, so they belong to an outer function."""
+        self.reads_containers = any(
+            _has_container(each.output().type()) for each in graph.findAllNodes("prim::GetAttr")
+        )
         parameters, names, body = [], [], []
         for position, (value, argument) in enumerate(zip(graph.inputs(), schema.arguments, strict=True)):
             name = argument.name if is_name(argument.name) else f"_given{position}"
@@ -208,7 +230,7 @@ class _Writer:
             return ["raise RuntimeError"]
         if kind == "aten::format" and all(use.user.kind() == "prim::RaiseException" for use in outputs[0].uses()):
             return []
-        if kind in _MUTATIONS and not (self.reads_containers and inputs[0].node().kind() != "prim::ListConstruct"):
+        if kind in _MUTATIONS and not (self.reads_containers and inputs[0].node().kind() not in _DISPLAYS):
             results = [f"{self.name(each)} = {self.use(inputs[0])}" for each in outputs]
             return [self.fill(_MUTATIONS[kind], inputs), *results]
         if (size := self.size(kind, inputs, outputs)) is not None:
@@ -263,7 +285,6 @@ class _Writer:
                 is_function = result is not None and result.kind() == "FunctionType"  # of a call that is inlined
                 return "None" if is_function else self.constant(outputs[0].toIValue())
             case "prim::GetAttr":
-                self.reads_containers |= any(word in str(result) for word in ("[]", "Dict("))
                 return f"attribute({self.use(inputs[0])}, {node.s('name')!a})"
             case "prim::TupleConstruct":
                 return self.tuple(inputs) if result is not None and result.annotation_str.startswith("Tuple[") else None
@@ -277,10 +298,20 @@ class _Writer:
                 return self.sizes[inputs[0].unique()]
         if (call := self.operator(node, inputs)) is not None or kind not in _ON_PYTHON_VALUES:
             return call
-        if kind in ("aten::eq", "aten::ne") and "Tensor" in str(inputs[0].type()):  # Python compares lists otherwise
+        return self.on_python_values(kind, inputs, outputs[0].type().kind())
+
+    def on_python_values(self, kind: str, inputs: Sequence[Any], result: str) -> str | None:
+        first = str(inputs[0].type()) if inputs else ""
+        if kind in ("aten::eq", "aten::ne") and "Tensor" in first:  # Python compares lists otherwise
             return None
+        if (kind in _ON_BYTES and first == "str") or (kind == "aten::is_contiguous" and len(inputs) > 1):
+            return None
+        if kind in _ON_FLOATS and result != "IntType":
+            return self.fill(_ON_FLOATS[kind], inputs) if result == "FloatType" else None
         filled = self.fill(_ON_PYTHON_VALUES[kind], inputs)
-        convert = _RESULT_TYPES.get(result.kind()) if result is not None and kind in _OF_OTHER_TYPES else None
+        if kind in _MAY_OVERFLOW and result == "IntType":
+            return f"int64({filled})"
+        convert = _RESULT_TYPES.get(result) if kind in _OF_OTHER_TYPES else None
         return f"{convert}({filled})" if convert else filled
 
     def operator(self, node: Node, inputs: Sequence[Any]) -> str | None:
@@ -299,4 +330,5 @@ class _Writer:
     def fill(self, template: str, inputs: Sequence[Any]) -> str:
         operands = list(map(self.use, inputs))
         dtype = inputs and _NUMBER_DTYPES.get(inputs[0].type().kind(), "untranslated('a number of any type')")
-        return template.format(*operands, all=", ".join(operands), rest=", ".join(operands[1:]), dtype=dtype)
+        lists = {"all": operands, "rest": operands[1:], "backwards": operands[::-1]}
+        return template.format(*operands, dtype=dtype, **{name: ", ".join(each) for name, each in lists.items()})

@@ -1,4 +1,4 @@
-"""What guards call for NumPy code. Only a program that has imported NumPy gets here."""
+"""What segments call for NumPy code. Only a program that has imported NumPy gets here."""
 
 import contextvars
 import functools
@@ -26,6 +26,16 @@ def tensor_over(array: Any) -> torch.Tensor:
     interface = forwards.__array_interface__
     interface["data"] = interface["data"][0], False
     return torch.from_numpy(numpy.asarray(types.SimpleNamespace(__array_interface__=interface, owner=forwards)))
+
+
+def array_over(tensor: torch.Tensor) -> Any:
+    """Like `numpy()`, but with a buffer as the base, without which NumPy refuses to set the flag `writeable`."""
+    array, as_array = tensor.numpy(), sys.modules["numpy"].asarray
+    if array.flags.c_contiguous:
+        return as_array(array.data) if array.size else array
+    order = sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True)
+    dense = array.transpose(order)
+    return as_array(dense.data).transpose([*map(order.index, range(array.ndim))]) if dense.flags.c_contiguous else array
 
 
 @functools.cache

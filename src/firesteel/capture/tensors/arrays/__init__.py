@@ -1,4 +1,4 @@
-"""NumPy code in capture. An array is a virtual object around a tensor. Only import this once NumPy is imported.
+"""NumPy code in capture. An array is a virtual object around a tensor. Most of these modules import NumPy.
 
 `calls.py` takes one call through a dry run in NumPy and a definition in torch. `models.py` registers what leads there.
 """

@@ -15,7 +15,7 @@ from firesteel.capture.interpreter.exits import GraphBreak, WillRaise
 from firesteel.capture.interpreter.storage import new_list
 from firesteel.capture.interpreter.tracer import NO_KEYWORDS, Keywords
 from firesteel.capture.interpreter.values import NONE, Concrete, Const, Value, Virtual, new_tuple
-from firesteel.capture.tensors.arrays import ahead
+from firesteel.capture.tensors.arrays import ahead, traffic
 from firesteel.capture.tensors.arrays.definitions.table import (
     DEFINITIONS,
     Call,
@@ -43,7 +43,9 @@ from firesteel.capture.tensors.arrays.values import (
 )
 from firesteel.capture.tensors.recording.op_arguments import fake_of
 from firesteel.capture.tensors.recording.operator_calls import record
+from firesteel.capture.tensors.recording.recorded_ops import RecordedOp
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
+from firesteel.runtime.polyfills.arrays import reversed_axes
 from firesteel.support.interrupts import synchronous
 
 MOST_LISTED = 64  # numbers in a list that may each vary; NumPy converts a longer one ahead of the graph
@@ -114,10 +116,16 @@ class _Call:
     def _run(self, facts: Call) -> Value:
         arguments = Const(self.name), Const(tuple(facts)), *self.operands
         try:
-            return record(self.tracer, numpy_call, arguments, self.options)
+            computed = record(self.tracer, numpy_call, arguments, self.options)
         except WillRaise as failure:
             DryRun(self.tracer, miniature=False).run(self.function, self.args, self.kwargs)  # or else NumPy agrees
             raise Uncovered(f"is used in a way that torch refuses: {failure.reason.partition(': ')[2]}") from None
+        op, gives_views = self._last_call(), None in facts.orders
+        op.saved_bytes = traffic.saved_by(self.tracer, self.name, op, gives_views=gives_views)
+        return computed
+
+    def _last_call(self) -> RecordedOp:
+        return next(op for op in reversed(self.tracer.graph.ops) if op.target is numpy_call)
 
     def _wrap(self, dry_run: DryRun, tensor: Value, result: Any, base: Value | None) -> Value:
         tracer = self.tracer
@@ -126,7 +134,8 @@ class _Call:
             return new_array(tensor) if isinstance(result, numpy.ndarray) else new_scalar(tracer, tensor)
         if result is dry_run.arrays[base]:
             return base
-        return view_of(tracer, as_virtual(tracer, base), tensor, is_writable=result.flags.writeable)
+        viewed = as_virtual(tracer, base)
+        return view_of(tracer, viewed, tensor, is_writable=result.flags.writeable, backwards=reversed_axes(result))
 
     def _promoted(self, dry_run: DryRun) -> torch.dtype | None:
         operands = list(map(dry_run.stand_in, self.array_likes))
@@ -160,6 +169,7 @@ class _Call:
         record(
             tracer, numpy_call, (Const("copyto"), Const(tuple(facts._replace(dtypes=(), orders=()))), target, result)
         )
+        self._last_call().saved_bytes = -traffic.staging(tracer, fake_of(tracer, target))
         return out
 
     # Arguments

@@ -11,7 +11,15 @@ import numpy
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise
 from firesteel.capture.interpreter.tracer import Keywords
 from firesteel.capture.interpreter.values import Concrete, Symbolic, Value, is_plain
-from firesteel.capture.tensors.arrays.values import NUMPY_DTYPES, dtype_of, has_elements, is_scalar, tensor_of
+from firesteel.capture.tensors.arrays.values import (
+    NUMPY_DTYPES,
+    REVERSED,
+    TENSOR,
+    as_virtual,
+    dtype_of,
+    has_elements,
+    is_scalar,
+)
 from firesteel.capture.tensors.recording.op_arguments import fake_of
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.process.quiet import capturing_warnings
@@ -61,7 +69,10 @@ class DryRun:
         cls = env.type_of(value)
         if has_elements(tracer, value):
             if (value := env.canonical(value)) not in self.arrays:
-                array = self._array_like(fake_of(tracer, tensor_of(tracer, value)))
+                fields = as_virtual(tracer, value).fields
+                array = self._array_like(fake_of(tracer, fields[TENSOR]))
+                if REVERSED in fields:  # so it is not contiguous, and NumPy copies it where it asks for that
+                    array = numpy.flip(array, tracer.constant(fields[REVERSED]))
                 self.arrays[value] = array[()] if is_scalar(tracer, value) else array
             return self.arrays[value]
         if issubclass(cls, (tuple, list)):

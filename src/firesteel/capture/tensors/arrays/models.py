@@ -310,7 +310,9 @@ for _name in (*_MODELS, *_OF_OBJECTS, "__complex__"):
 
 
 def _dtype_value(tracer: TorchTracer, dtype: Any) -> Value:
-    tracer.env.set_source(dtype, lambda: tracer.env.refer_to(numpy.dtype).call(literal(dtype.str)))
+    tracer.env.set_source(
+        dtype, lambda: tracer.env.refer_to(numpy.dtype).call(literal(dtype.char if dtype.isnative else dtype.str))
+    )
     return Const(dtype)
 
 

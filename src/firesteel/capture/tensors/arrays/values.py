@@ -20,10 +20,11 @@ _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32
 TORCH_DTYPES: dict[Any, torch.dtype] = {numpy.dtype(name): getattr(torch, name) for name in _NAMES}
 NUMPY_DTYPES = {dtype: original for original, dtype in TORCH_DTYPES.items()}
 
-# The fields of a virtual array. The last three are for views that no tensor can be: read-only ones, and reversed ones.
+# The fields of a virtual array. All but the first are for views that no tensor can be: read-only or reversed ones.
 TENSOR = "<tensor>"
 MADE_AT = "<made at>"  # the step at which CPython must make the view, should the program write or keep it
 COPY_OF, WRITES = "<copy of>", "<writes>"  # the tensor that it only copies, and how often that had been written
+REVERSED = "<reversed>"  # the axes whose strides are negative in NumPy
 
 
 class Scalar:
@@ -59,7 +60,14 @@ def new_scalar(tracer: TorchTracer, tensor: Value) -> Virtual:
     return Virtual(SCALARS[fake_of(tracer, tensor).dtype], **{TENSOR: tensor})
 
 
+def _is_twin(dtype: Any) -> bool:
+    """Tell whether a dtype equals one of torch's but has scalars of another class, as `longlong` may."""
+    return dtype in TORCH_DTYPES and dtype.type is not NUMPY_DTYPES[TORCH_DTYPES[dtype]].type
+
+
 def torch_dtype(dtype: Any) -> torch.dtype:
+    if _is_twin(dtype):
+        raise GraphBreak(f"a NumPy array has the dtype {dtype.type.__name__}", f"Convert it to {dtype}.")
     if dtype not in TORCH_DTYPES:
         raise GraphBreak(f"a NumPy array has the dtype {dtype}", "Only bools, integers and real floats are compiled.")
     return TORCH_DTYPES[dtype]
@@ -102,10 +110,14 @@ def require_shared(tracer: TorchTracer, array: Value) -> None:
         raise Rewind(tracer.constant(array.fields[MADE_AT]))
 
 
-def view_of(tracer: TorchTracer, base: Virtual, tensor: Value, *, is_writable: bool) -> Virtual:
+def view_of(
+    tracer: TorchTracer, base: Virtual, tensor: Value, *, is_writable: bool, backwards: tuple[int, ...]
+) -> Virtual:
     """Make the array for what NumPy gives as a view of `base`, whether or not the tensor is one."""
     aliases, viewed = tracer.graph.inputs.cache.aliases, base.fields[TENSOR]
-    fields = {name: value for name, value in base.fields.items() if name != TENSOR}
+    fields = {name: value for name, value in base.fields.items() if name not in (TENSOR, REVERSED)}
+    if backwards:
+        fields[REVERSED] = Const(backwards)
     if COPY_OF not in fields and aliases(fake_of(tracer, tensor)) is not aliases(fake_of(tracer, viewed)):
         fields |= {COPY_OF: viewed, WRITES: Const(_writes(tracer, viewed))}
     if fields or not is_writable:
@@ -127,6 +139,9 @@ def _from_outside(tracer: TorchTracer, given: Concrete) -> Virtual:
     real, source = array.obj, env.source_of(array)
     if real.dtype not in TORCH_DTYPES:
         torch_dtype(dtype_of(tracer, array))
+    if _is_twin(real.dtype):
+        env.guard(Equals(source.attribute("dtype").attribute("char"), literal(real.dtype.char)))
+        torch_dtype(real.dtype)
     is_odd = not real.flags.aligned or any(stride % real.itemsize for stride in real.strides)
     if is_odd:
         env.guard(Equals(source.attribute("strides"), literal(real.strides)))
@@ -143,4 +158,4 @@ def _from_outside(tracer: TorchTracer, given: Concrete) -> Virtual:
     if is_plain:
         return new_array(tensor)
     ordered = record(tracer, torch.flip, (tensor, new_tuple(map(Const, axes)))) if axes else tensor
-    return view_of(tracer, new_array(tensor), ordered, is_writable=False)
+    return view_of(tracer, new_array(tensor), ordered, is_writable=False, backwards=axes)

@@ -76,6 +76,8 @@ def attend_ragged(
     query: Tensor, key: Tensor, value: Tensor, offsets: Any, lengths: Any, scale: float | None = None
 ) -> Tensor:
     """Attend within each sequence, for values of [heads, rows, width]. `offsets` and `lengths` are pairs."""
+    if 0 in (query.shape[1], key.shape[1]):
+        raise ValueError("all the sequences are empty")
     for each, length in zip(offsets, lengths, strict=True):
         aten._assert_async((each.diff() <= length).all())
     queries, _ = _padded(query.transpose(0, 1), offsets[0], lengths[0])

@@ -1,5 +1,6 @@
 """Models of TorchScript's functions, methods and modules. Their graphs are traced as Python."""
 
+import operator
 import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import torch
 from firesteel.capture.interpreter.attributes import ON_DEMAND
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunInCPython, SideExit
 from firesteel.capture.interpreter.tracer import Keywords, Outcome, Tracer, models, register_in
-from firesteel.capture.interpreter.values import NONE, Concrete, Const, Value, Virtual
+from firesteel.capture.interpreter.values import NONE, Concrete, Const, Symbolic, Value, Virtual
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.sources import literal
 from firesteel.torch_api import torchscript
@@ -17,7 +18,6 @@ from firesteel.torch_api.autograd import any_autocast_enabled
 
 HINT = "Call the Python that it was made from, or accept the split."
 _CALLS = [vars(cls)["__call__"] for cls in (torch.ScriptMethod, torch.jit.ScriptFunction)]
-_ORIGINAL = "_torchdynamo_inline"  # the Python that a function was made from, which can go on after a break
 
 
 class _Refusal(NamedTuple):
@@ -52,8 +52,6 @@ def trace_script(tracer: TorchTracer, script: Value, /, *args: Value, **kwargs: 
     _translation(tracer, script)  # for its guard, since another graph may fare better
     if refusal.reason is None:
         raise RunInCPython
-    if original := vars(script.obj).get(_ORIGINAL):
-        return tracer.call(tracer.env.found(original, tracer.env.source_of(script).attribute(_ORIGINAL)), args, kwargs)
     raise GraphBreak(f"a call of TorchScript code, in which {refusal.reason}", HINT)
 
 
@@ -78,6 +76,14 @@ def _trace_graph(tracer: TorchTracer, script: Concrete, args: Sequence[Value], k
 @models(torchscript.untranslated)
 def untranslated(tracer: TorchTracer, what: Value) -> Value:
     raise GraphBreak(f"{tracer.constant(what)} is not compiled")
+
+
+@models(torchscript.int64)
+def int64(tracer: TorchTracer, number: Value) -> Value:
+    """The graph's own numbers have 64 bits already."""
+    if type(number) is Symbolic or tracer.truth(tracer.apply(operator.lt, tracer.apply(abs, number), Const(1 << 63))):
+        return number
+    raise GraphBreak("an int overflows")
 
 
 @models(torchscript.attribute)

@@ -26,6 +26,7 @@ class RecordedOp:
     stack: Stack
     optional: bool = False  # it cannot fail and has no effects, so it is left out unless something reads it
     meta: dict[str, Any] = field(default_factory=dict)
+    saved_bytes: float | None = None  # of memory traffic, if it stands for a NumPy call
 
     @staticmethod
     def placeholder(example: Any, stack: Stack) -> RecordedOp:

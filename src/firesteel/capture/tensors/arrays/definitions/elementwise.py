@@ -32,7 +32,19 @@ class Ufunc(NamedTuple):
         require(call.dtype not in WIDE_UNSIGNED, f"computes in {call.dtype}")
         given = [call.cast(each) for each in operands]
         pole = self.pole and partial(self.pole, *given)
-        return call.screen(self.function(*given), given, nans=self.nans, over=self.over, pole=pole)
+        result = self.function(*given)
+        if self.over and "over" in call.reported and not (result.is_floating_point() or result.dtype is torch.bool):
+            self._screen_integers(result, given, operands[-1])
+        return call.screen(result, given, nans=self.nans, over=self.over, pole=pole)
+
+    def _screen_integers(self, result: Tensor, given: list[Tensor], last: Operand) -> None:
+        """NumPy reports that a scalar wraps round. Of arrays it reports only the least number divided by -1."""
+        limits = torch.iinfo(result.dtype)
+        if not result.dim():
+            unbounded = self.function(*[each.double() for each in given])
+            assert_all((unbounded - result.double()).abs() < limits.max / 2)
+        elif self.pole and limits.min and (type(last) is not int or last == -1):
+            assert_all((given[0] != limits.min) | (given[1] != -1))
 
 
 def _keeping_nans(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -130,6 +142,8 @@ def power(call: Call, base: Operand, exponent: Operand) -> Tensor:
     is_constant = type(exponent) in (int, float)  # of which torch makes products and roots, as NumPy does
     if not (is_constant or x.is_floating_point()):
         assert_all(y >= 0)
+    if is_constant and exponent == -0.5:  # torch takes a root, which keeps the sign of these two
+        x = torch.where((x == 0) | (x == -math.inf), x.abs(), x)
     is_exact = is_constant and (x.itemsize == 8 or exponent * 2 % 1 == 0)
     return call.screen(torch.pow(x, exponent if is_exact else y), [x, y], pole=lambda: x == 0)
 

@@ -99,7 +99,8 @@ def fill(call: Call, dst: Tensor, src: Operand) -> None:
 def add_at(call: Call, a: Tensor, indices: Data, b: Operand) -> None:
     view, chosen = _basic(a, indices, is_written=True)
     require(chosen, "has no array of indices")
-    require(not isinstance(b, Tensor) or torch.promote_types(a.dtype, b.dtype) is a.dtype, "narrows what it adds")
+    common = torch.promote_types(a.dtype, b.dtype) if isinstance(b, Tensor) else torch.result_type(a, b)
+    require(common is a.dtype, "narrows what it adds")
     aten.index_put_(view, chosen, call.cast(b, a.dtype).clone(), True)
 
 
