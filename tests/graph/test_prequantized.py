@@ -196,9 +196,9 @@ def test_float16_weights_and_embeddings():
         nn.Embedding: quantization.float_qparams_weight_only_qconfig,
         nn.Linear: quantization.float16_dynamic_qconfig,
     }
-    table = nn.Embedding(20, 8)
+    table = nn.Embedding(20, 16)
     table.weight[0] = 0
-    model = quantization.quantize_dynamic(nn.Sequential(table, nn.Linear(8, 20)), qconfigs)
+    model = quantization.quantize_dynamic(nn.Sequential(table, nn.Linear(16, 20)), qconfigs)
     assert kinds_of(model, [torch.arange(20).view(4, 5)]) == {"matmul"}
 
 

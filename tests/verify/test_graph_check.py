@@ -218,8 +218,8 @@ def test_a_stored_graph_is_compiled_again_at_most_once(runs_backward):
 def test_the_search_names_a_fault_in_fusing_gradients(monkeypatch):
     real = attention_fusion.fuse_gradients
 
-    def swapped(builder, node, gradients):
-        real(builder, node, gradients._replace(found={2: gradients.found[0]} if 0 in gradients.found else {}))
+    def swapped(builder, node, softmax, gradients):
+        real(builder, node, softmax, gradients._replace(found={2: gradients.found[0]} if 0 in gradients.found else {}))
 
     monkeypatch.setattr(attention_fusion, "fuse_gradients", swapped)
     q, k = torch.randn(2, 4, 8, requires_grad=True), torch.randn(2, 4, 8)

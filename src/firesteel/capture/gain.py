@@ -58,7 +58,7 @@ def _gain_over_numpy(ops: Sequence[RecordedOp], outputs: Sequence[Symbolic]) -> 
 
 
 def _is_small(tensor: Tensor) -> bool:
-    return tensor.is_cpu and all(type(size) is int for size in tensor.shape) and tensor.numel() <= SMALL
+    return tensor.device.type == "cpu" and all(type(size) is int for size in tensor.shape) and tensor.numel() <= SMALL
 
 
 def _repeats(op: RecordedOp) -> bool:

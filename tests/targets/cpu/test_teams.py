@@ -300,3 +300,13 @@ def test_a_failed_check_beside_other_steps_stops_the_writes():
         with pytest.raises(IndexError):
             fast(table, rows.index_fill(0, torch.tensor(59), 9), other, total)
     assert total.item() == pytest.approx(121) and occupancy.shared.callers == occupancy.shared.threads == 0
+
+
+@pytest.mark.parametrize(("seconds", "ours", "free"), [(0.1, 0, 5), (2, 0, 8), (2, 5, 5)])
+def test_load_from_long_ago_counts_only_on_a_full_machine(substitute, monkeypatch, seconds, ours, free):
+    substitute(Busy(8, others=3))
+    for now in (0, seconds):
+        monkeypatch.setattr(occupancy, "monotonic", lambda now=now: now)
+        monkeypatch.setattr(occupancy, "process_time", lambda now=now: now * ours)
+        occupancy.survey()
+    assert occupancy.shared.cores == free

@@ -60,6 +60,6 @@ def test_a_call_has_a_name_in_the_profiler():
 
 def test_the_listing_names_the_functions_of_the_llvm_module():
     with captured("output_code") as listings, captured("kernel_code") as modules:
-        firesteel.compile(project)(torch.randn(5, 8), torch.randn(8, 8))
+        firesteel.compile(project)(torch.randn(5, 16), torch.randn(16, 8))
     steps = [line.split() for line in listings[0].partition("# kernels_0 runs:\n")[2].splitlines()]
     assert len(steps) == 2 and all(f"@{step[2]}(" in modules[0] and step[-1] == "project" for step in steps)

@@ -6,7 +6,8 @@ Time is looked at in calls: a thread of ours to watch the clock would be in the 
 from __future__ import annotations
 
 import ctypes
-from time import monotonic
+import operator
+from time import monotonic, process_time
 
 from torch import get_num_threads
 
@@ -14,6 +15,7 @@ from firesteel.platform import current_platform
 from firesteel.runtime.cpu import abi
 
 SURVEY_SECONDS = 0.1  # the system counts in hundredths
+STALE_SECONDS = 0.3
 
 
 class _Shared(ctypes.Structure):
@@ -22,7 +24,7 @@ class _Shared(ctypes.Structure):
 
 shared = _Shared(cores=1)
 _due = 0.0
-_last: tuple[float, float] | None = None  # when the last survey was made, and other processes' CPU time by then
+_last: tuple[float, float, float] | None = None  # the last survey's time, and others' CPU time and ours by then
 
 
 def thread_limit() -> int:
@@ -36,12 +38,15 @@ def thread_limit() -> int:
 def survey() -> None:
     """Take it that other processes will go on using as many cores as they have since the last survey."""
     global _due, _last
-    platform, now, last = current_platform(), monotonic(), _last
-    _due = now + SURVEY_SECONDS
-    used = platform.cpu_time_of_others()
-    _last = now, used
-    taken = round((used - last[1]) / max(now - last[0], SURVEY_SECONDS)) if last else 0
-    shared.cores = max(min(platform.cores(), platform.processors() - taken), 1)
+    platform, last = current_platform(), _last
+    _last = now = monotonic(), platform.cpu_time_of_others(), process_time()
+    _due = now[0] + SURVEY_SECONDS
+    elapsed, theirs, ours = map(operator.sub, now, last or now)
+    processors = platform.processors()
+    # After a pause, their work may be long over. A long call would then run on too few threads, from start to end.
+    may_be_over = elapsed > STALE_SECONDS and elapsed - (theirs + ours) / processors > SURVEY_SECONDS
+    taken = 0 if may_be_over else round(theirs / max(elapsed, SURVEY_SECONDS))
+    shared.cores = max(min(platform.cores(), processors - taken), 1)
 
 
 def _forget() -> None:
