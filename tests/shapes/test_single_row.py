@@ -179,3 +179,14 @@ def test_any_chain_of_views_and_writes_is_exact(steps, rows):
 
     counts = counts_of(program, rows * 2, verify="never")
     assert counts["segments"] or counts["cache_hits"]
+
+
+@pytest.mark.parametrize(
+    "program", [lambda x: x.transpose(0, 1) * 2, lambda x: x[:, None].transpose(0, 1) + x[0]], ids=["batch", "new axis"]
+)
+def test_an_axis_of_size_one_has_eagers_stride(program):
+    def scenario(compile):
+        fast = compile(program)
+        return [fast(torch.randn(rows, 4, 6)).stride() for rows in (3, 1)]
+
+    agree(scenario, dynamic=True, fullgraph=True)

@@ -20,6 +20,7 @@ from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api.dispatch_modes import bypassing_modes
 from firesteel.torch_api.operators import Operator, name_of
+from firesteel.torch_api.symbolic import SYMBOLIC, constant_of, hint_of, unbacked_scalars
 
 SMALL = 1 << 12  # elements; a larger elementwise call runs on a miniature of its operands
 MAX_WORK = 1 << 22  # elements read or written, which is a few milliseconds
@@ -83,6 +84,36 @@ def _elementwise(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     return _dense(sizes, result)
 
 
+def corrected_strides(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], made: Any) -> list[Any] | None:
+    """Return eager's strides for an elementwise result of symbolic size, if torch's fake kernel has given others.
+
+    That kernel misplaces axes of size 1, whose strides decide the memory format of a later convolution.
+    """
+    if _strategy_for(op) is not _elementwise or not isinstance(made, Tensor) or made.ndim < 2:
+        return None
+    ones = [constant_of(size) for size in made.shape if _hint(size) == 1]
+    if {*map(type, ones)} != {int} or unbacked_scalars((args, kwargs, made)):
+        return None
+    try:
+        with bypassing_modes():
+            call = map_leaves(_hint, (args, kwargs), SYMBOLIC)
+            eager, ours = _run(op, *call, _miniature), _miniature(made)
+    except synchronous(Exception):
+        return None
+    if list(eager.sizes) != ours.sizes or list(eager.strides) == ours.strides or 0 in ours.sizes:
+        return None
+    if any(size > 1 and a != b for size, a, b in zip(ours.sizes, ours.strides, eager.strides)):
+        return None
+    # Each stride of a dense tensor is that of a longer axis, or the number of its elements.
+    extents = {stride: made.stride(axis) for axis, stride in enumerate(ours.strides) if ours.sizes[axis] > 1}
+    extents[math.prod(ours.sizes)] = made.numel()
+    return [extents[each] for each in eager.strides] if extents.keys() >= set(eager.strides) else None
+
+
+def _hint(number: Any) -> Any:
+    return hint_of(number) if isinstance(number, SYMBOLIC) else number
+
+
 def _broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
     sizes = []
     for column in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
@@ -93,7 +124,7 @@ def _broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
 
 def _miniature(tensor: Tensor) -> TensorSpec:
     """Shrink each size to at most 2. The strides keep their order, their zeros and whether they leave gaps."""
-    layout = TensorSpec.of(tensor)
+    layout = TensorSpec(list(map(_hint, tensor.shape)), list(map(_hint, tensor.stride())), tensor.dtype)
     spread = [size if stride else 1 for size, stride in zip(layout.sizes, layout.strides)]
     packed = _dense(spread, layout).strides
     gap = 1 if all(size == 1 or old == new for size, old, new in zip(spread, layout.strides, packed)) else 2

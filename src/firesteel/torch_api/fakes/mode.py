@@ -28,7 +28,7 @@ from firesteel.support.tested import Shortcut, is_tested
 from firesteel.support.trees import leaves, map_leaves
 from firesteel.torch_api import aten_properties, operators
 from firesteel.torch_api.dispatch_modes import CPU, DEVICE, META, bypassing_modes
-from firesteel.torch_api.fakes.dry_runs import TensorSpec, dry_run
+from firesteel.torch_api.fakes.dry_runs import TensorSpec, corrected_strides, dry_run
 from firesteel.torch_api.fakes.forward_mode import ForwardMode
 from firesteel.torch_api.fakes.shape_cache import ShapeCache, is_dense_fake
 from firesteel.torch_api.operators import Operator
@@ -127,7 +127,12 @@ class FakeMode(FakeTensorMode):
     def _infer(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         kind = _kind(op)
         if kind is _Kind.OTHER or not _is_static_on_cpu((*args, *kwargs.values())):
-            return self._fake_kernel(op, types, args, kwargs)
+            made = self._fake_kernel(op, types, args, kwargs)
+            if kind is _Kind.FRESH and getattr(made, "fake_device", None) == CPU and is_dense_fake(made):
+                if strides := corrected_strides(op, args, kwargs, made):
+                    with self:
+                        return torch.empty_strided(made.shape, strides, dtype=made.dtype, device=CPU)
+            return made
         if kind is _Kind.COMPOSITE:
             with self:
                 return operators.expand_composite(op, args, kwargs, symbolic=False)
