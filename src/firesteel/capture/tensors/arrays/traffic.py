@@ -42,7 +42,7 @@ def size_of(tensor: Tensor) -> int | None:
 
 def saved_by(tracer: TorchTracer, name: str, op: RecordedOp, *, gives_views: bool) -> float:
     """That is NumPy's traffic, less that of the inputs which the graph reads or writes for this call."""
-    operands = [each for each in op.operands() if isinstance(each.example, Tensor)]
+    operands = [each for each in dict.fromkeys(op.operands()) if isinstance(each.example, Tensor)]
     results = list(leaves(op.example, Tensor))
     known = [size for each in operands if (size := size_of(each.example)) is not None]
     if gives_views:
