@@ -18,6 +18,7 @@ from firesteel.llvm.ssa import PointerValue, SSAValue
 
 LN2 = math.log(2)
 TWO_THIRDS = 2 / 3, 2.0**-53 / 3
+TAYLOR_DEGREE = {torch.float32: 10, torch.float64: 17}  # for a sine and a cosine up to pi / 4
 STIRLING_FROM = 8  # where that series takes over from the recurrence of the gamma function
 # For `vfixupimm`, a digit for each class: a positive number, a negative one, inf, -inf, 1, 0 and the two kinds of NaN.
 LOG_FIXUPS = 0x0353_0422  # 0 keeps the result, 2 gives the argument, 3 NaN, 4 -inf and 5 inf
@@ -165,6 +166,20 @@ def cos(x: SSAValue) -> SSAValue:
     result = _reduced_sin(size, shifted - form.rounder - 0.5, shifted)
     exact = b.select(size < 2.0 ** -(form.fraction_bits // 2 + 2), 1.0, result)
     return _redo_large(cos, exact, x)
+
+
+def tan(x: SSAValue) -> SSAValue:
+    """Within pi / 4 of a multiple of pi / 2, where Taylor's series of the sine and the cosine are short."""
+    b, form, r = x.builder, FORMATS[x.dtype], abs(x)
+    shifted = b.fma(r, 2 / math.pi, form.rounder)
+    for part in form.pi:
+        r = b.fma(shifted - form.rounder, -part / 2, r)
+    z, terms = r * r, [(-1) ** (n // 2) / math.factorial(n) for n in range(TAYLOR_DEGREE[x.dtype] + 1)]
+    sine, cosine = b.fma(horner(z, terms[3::2]) * z, r, r), horner(z, terms[::2])
+    is_odd = (shifted.view(form.integer) & 1).ne(0)
+    result = b.select(is_odd, -cosine, sine) / b.select(is_odd, sine, cosine)
+    sign = x.view(form.integer) & torch.iinfo(form.integer).min
+    return _redo_large(tan, (result.view(form.integer) ^ sign).view(x.dtype), x)
 
 
 def asin(x: SSAValue) -> SSAValue:
@@ -359,7 +374,7 @@ def redo_in_libm(name: str, result: SSAValue, is_hard: SSAValue, *operands: SSAV
 
 
 def _redo_large(function: Callable[[SSAValue], SSAValue], result: SSAValue, x: SSAValue) -> SSAValue:
-    """Redo the sine or cosine of what is too large to reduce: a float32 in float64, and that in the library."""
+    """Redo a trigonometric function of what is too large to reduce: a float32 in float64, and that in the library."""
     b, is_large = x.builder, abs(x) > FORMATS[x.dtype].reducible
     if x.dtype == torch.float64:
         return redo_in_libm(function.__name__, result, is_large, x)
@@ -497,7 +512,7 @@ def _reduced_sin(x: SSAValue, multiple: SSAValue, shifted: SSAValue) -> SSAValue
 VECTORIZED: Mapping[str, Callable[..., SSAValue]] = {
     **{each.__name__: each for each in (exp, exp2, expm1, log, log2, log10, log1p, erf, erfc, lgamma, hypot, fmod)},
     **{each.__name__: each for each in (sin, cos, asin, acos, atan2, sinh, cosh, tanh, asinh, acosh, atanh, nextafter)},
-    "tan": lambda x: sin(x) / cos(x),
+    "tan": tan,
     "atan": lambda x: atan2(x, x.builder.value(1.0, x.dtype)),
     "pow": power,
 }
