@@ -32,6 +32,12 @@ class OneOrMore:
     def occurs_in(self, scalar: Any) -> bool:
         return not self._ones.keys().isdisjoint(expression(scalar).free_symbols)
 
+    def bounds(self, number: Any) -> bool:
+        """Tell whether a guard relates another symbolic number to these sizes, as a loop's test does its index."""
+        others = expression(number).free_symbols - self._ones.keys()
+        related = (guard.expr.free_symbols for guard in self._env.guards)
+        return any(symbols & others and symbols & self._ones.keys() for symbols in related)
+
     def at_one(self, value: Any) -> Any:
         """Return a scalar as it is where the symbols are 1. Any other value passes through."""
         if not (isinstance(value, SYMBOLIC) and self.occurs_in(value)):

@@ -30,6 +30,7 @@ from firesteel.torch_api.tracing import storage_key
 
 # Apart from views, only these may give a result whose layout differs for one row. A random draw, say, would follow it.
 _INDIFFERENT = re.compile(r"_*[ri]?(add|sub|mul|div|truediv|neg)_*|to|float|type_as")
+_INDEXING = re.compile(r"_*([gs]etitem|select)_*")
 Strides = tuple[Any, ...]
 
 
@@ -124,6 +125,10 @@ class SingleRow:
             self.rule_out("attention has a faster kernel for one query")
             yield results
             return
+        if _INDEXING.fullmatch(name) and self._counts_rows(call):  # its shadow run would confine that number to 0
+            self.rule_out("a number that changes picks a row")
+            yield results
+            return
         noted = list(map(self._difference_of, operands))
         key = self._cache.key(*call, operands, *context, *(str(each.strides) for each in noted))
         shadow = None if key in self._verdicts else self._run(name, run, call, operands)  # first: `t_` changes a fake
@@ -156,6 +161,10 @@ class SingleRow:
         given = list(leaves(call))
         scalars = (scalar for each in given for scalar in scalars_in(each))
         return any(map(self._sizes.occurs_in, scalars)) or any(id(each) in self._differing for each in given)
+
+    def _counts_rows(self, call: object) -> bool:
+        assert self._sizes is not None
+        return any(map(self._sizes.bounds, leaves(call, torch.SymInt)))
 
     def _has_one_query(self, query: Tensor) -> bool:
         assert self._sizes is not None
