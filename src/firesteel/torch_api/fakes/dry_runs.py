@@ -96,8 +96,8 @@ def corrected_strides(op: Operator, args: Sequence[Any], kwargs: dict[str, Any],
         return None
     try:
         with bypassing_modes():
-            call = map_leaves(_hint, (args, kwargs), SYMBOLIC)
-            eager, ours = _run(op, *call, _miniature), _miniature(made)
+            args, kwargs = map_leaves(_hint, (args, kwargs), SYMBOLIC)
+            eager, ours = _run(op, args, kwargs, _miniature), _miniature(made)
     except synchronous(Exception):
         return None
     if list(eager.sizes) != ours.sizes or list(eager.strides) == ours.strides or 0 in ours.sizes:

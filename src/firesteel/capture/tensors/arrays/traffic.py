@@ -57,7 +57,7 @@ def saved_by(tracer: TorchTracer, name: str, op: RecordedOp, *, gives_views: boo
     counts = {(size_of(each) or 0) // each.itemsize for each in tensors} - {1}
     is_dot = name in ("matmul", "dot", "inner", "vdot") and not results[0].dim()
     is_streaming = is_dot or name in _MOVING or (name in _STREAMING and len(counts) <= 1)
-    traffic = sum(size_of(each) or 0 for each in tensors) * (1 if is_streaming else SLOWER)
+    traffic: float = sum(size_of(each) or 0 for each in tensors) * (1 if is_streaming else SLOWER)
 
     read = tracer.scratch(_Read)
     unread = {each for each in operands if tracer.graph.inputs.aliased_by(each.example)} - read
