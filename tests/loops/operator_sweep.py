@@ -212,6 +212,8 @@ def judge_special_values(op, function, fast, arguments, gradients):
     for kind in KINDS:
         generator = torch.Generator().manual_seed(0)
         changed = tree_map_only(torch.Tensor, functools.partial(refilled, kind=kind, generator=generator), arguments)
+        if gradients and name.startswith("grid_sample"):
+            keep_grid_finite(*changed)
         want, got = (outcome_or_error(each, *changed, gradients) for each in (function, fast))
         if isinstance(want, Exception) or isinstance(got, Exception):
             fault = type(want) is not type(got) and f"{want!r:.100} became {got!r:.100}"
@@ -221,6 +223,12 @@ def judge_special_values(op, function, fast, arguments, gradients):
             fault = fault or (keeps_signs and other_zeros(want[0], got[0]))
         found += [f"{kind}: {fault}"] if fault else []
     return found and ("WRONG", "\n    ".join(found))
+
+
+def keep_grid_finite(args, kwargs):
+    """ATen's own backward kernel crashes on a position that is not finite, unless it pads with zeros."""
+    if (args[3] if len(args) > 3 else kwargs.get("padding_mode", "zeros")) not in (0, "zeros"):
+        args[1].detach().nan_to_num_().clamp_(-1e4, 1e4)
 
 
 def other_zeros(want, got):
