@@ -94,6 +94,20 @@ def test_a_derivative_copies_only_the_saved_tensors_that_the_user_can_write():
     assert len(lines_with("\n".join(graphs), "copy")) == 1
 
 
+@pytest.mark.parametrize(
+    "program", [lambda x: x.cumprod(1), lambda x: (x + 1).cumprod_(0), lambda x: x.prod(1), lambda x: x.det()]
+)
+def test_a_hook_on_a_product_sees_what_a_second_derivative_brings(program):
+    def scenario(function):
+        (x,) = leaves((3, 3))()
+        product = function(x)
+        (slope,) = grad(product.sum(), x, create_graph=True)
+        product.register_hook(lambda gradient: gradient * 0.5)
+        return grad(product.sum() + slope.square().sum(), x)
+
+    same(scenario, program)
+
+
 def test_a_differentiable_pass_may_run_under_a_transform():
     def scenario(function):
         (x,) = leaves(3)()

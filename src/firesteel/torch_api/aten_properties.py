@@ -64,6 +64,9 @@ SAVES_ONLY_LAYOUT = _names("""
     _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d avg_pool2d avg_pool3d gather
     max_pool2d_with_indices max_pool3d_with_indices nll_loss2d_forward nll_loss_forward reflection_pad1d
     reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d take""")
+# Their gradient reads their result unless that has a zero. On fakes it does not, so a hook on the result would miss
+# what a second derivative brings.
+DATA_CHOOSES_GRADIENT = _names("_linalg_det cumprod cumprod_ prod")
 
 # Numerics
 

@@ -36,7 +36,7 @@ from firesteel.runtime.autograd.node import attach
 from firesteel.runtime.ops.transforms import autograd_grad
 from firesteel.support.interrupts import synchronous
 from firesteel.support.trees import leaves, map_leaves
-from firesteel.torch_api import operators
+from firesteel.torch_api import aten_properties, operators
 from firesteel.torch_api.autograd import end_of_history, ends_of_history, is_observed, version
 from firesteel.torch_api.dispatch_modes import Intercepting
 
@@ -134,7 +134,10 @@ def cluster_derivative(tracer: TorchTracer, function: Value, /, *args: Value) ->
     """Record a pass through a compiled cluster that a higher derivative needs. Equal keys mean equal recipes."""
     assert isinstance(function, Known)
     tracer.constant(tracer.attribute(function, "key"))
+    names = {operators.name_of(op) for op, *_ in function.obj.recipe().calls if isinstance(op, operators.Operator)}
     try:
+        if chosen := names & aten_properties.DATA_CHOOSES_GRADIENT:
+            raise GraphBreak(f"the data chooses the formula for the gradient of `{min(chosen)}`")
         operands = tuple(map(OpArguments(tracer).convert, args[:-1]))
         op = run_whole(tracer, lambda *fakes: traced_derivative(*fakes)[0], (function.obj, *operands), {})
     except SideExit as stop:  # it is no line of the user's that breaks
