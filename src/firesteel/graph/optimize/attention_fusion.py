@@ -117,7 +117,8 @@ def _fuse(builder: GraphBuilder, softmax: Node, scores: Scores, weights: Weights
         operands = [x if equal(tensor_of(x).stride(-1), 1) else builder.contiguous(x) for x in (query, key, value)]
     masks = [(*mask[:-1], list(mask.leading)) for mask in scores.masks]
     dtype = tensor_of(query).dtype
-    added, visible = build(builder, value_gemm, NewCall(_joined_masks, masks, leading, dtype))
+    is_summed = bool(_logsumexps(operand(softmax), value_gemm))
+    added, visible = build(builder, value_gemm, NewCall(_joined_masks, masks, leading, dtype, is_summed))
     fill = next((mask.fill * mask.factor for mask in scores.masks if mask.fill is not None), -math.inf)
     with builder.before(value_gemm):
         sizes = [*groups, *tensor_of(softmax).shape[-2:]]
@@ -165,7 +166,9 @@ def _with_heads(builder: GraphBuilder, matrices: Node, groups: list[Any]) -> Nod
         node = operand(node)
 
 
-def _joined_masks(masks: Sequence[Any], leading: list[Any], dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+def _joined_masks(
+    masks: Sequence[Any], leading: list[Any], dtype: torch.dtype, is_summed: bool
+) -> tuple[Tensor | None, Tensor | None]:
     """Return the sum of the masks that are added, and a boolean mask of where no other fills the scores."""
     added = visible = None
     for values, factor, fill, hides, own in masks:
@@ -177,6 +180,8 @@ def _joined_masks(masks: Sequence[Any], leading: list[Any], dtype: torch.dtype) 
         if fill is None:
             term = values.to(torch.promote_types(dtype, torch.float32))
             term = term if factor == 1 else term * factor
+            if is_summed and visible is not None:  # only a log-sum-exp tells +inf from the NaN that it makes of a fill
+                term = term.where(visible | (term < math.inf), math.nan)
             added = term if added is None else added + term
             visible = None if visible is None else visible | ~(term < math.inf)  # which an earlier fill does not hide
         else:

@@ -209,7 +209,12 @@ def _operands(cx: Context, call: _Call) -> AttentionOperands[Lazy]:
 
 @lowers(FLASH, attend)
 def attention(cx: Context, *args: Any, **settings: Any) -> Sequence[Lazy]:
-    call, callbacks = _with_callback(cx, _call_of(cx, *args, **settings))
+    call, mask = _call_of(cx, *args, **settings), settings.get("attn_mask")
+    if mask is not None and call.kind.causal and not call.kind.as_written and not _is_zero_or_hidden(mask):
+        # ATen adds the mask to the -inf above the diagonal, where the kernel does not read it.
+        assert call.operands.mask is not None
+        cx.check(lambda added: added < math.inf, _unexpanded(call.operands.mask))
+    call, callbacks = _with_callback(cx, call)
     query, _, value, *_ = operands = _operands(cx, call)
     rows = query.sizes[:3]
     return cx.contract(
