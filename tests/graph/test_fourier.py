@@ -1,5 +1,7 @@
 """Real FFTs skip the frequencies that nobody reads, and those that are zero."""
 
+import math
+
 import pytest
 import torch
 from loop_harness import programs
@@ -72,3 +74,18 @@ def test_second_derivatives():
 
     fast = firesteel.compile(two_corners, fullgraph=True)
     torch.testing.assert_close(curvature(fast), curvature(two_corners), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("verify", ["never", pytest.param(None, marks=pytest.mark.slow)])
+def test_what_is_not_finite_spreads_as_in_eager(verify):
+    torch.manual_seed(0)
+    weights = torch.randn(2, 3, dtype=torch.cfloat)
+    firesteel.reset()
+    fast = firesteel.compile(two_corners, fullgraph=True, **{"verify": verify} if verify else {})
+    for value, slope in [(1, math.inf), (1, 1), (math.inf, 1), (1, 3e38), (3e38, 1), (1, math.nan)]:
+        x, slopes = torch.randn(2, 14, 16), torch.randn(2, 14, 16)
+        x[0, 0], slopes[1, 0] = value, slope
+        results = [each(x.requires_grad_(), weights) for each in (fast, two_corners)]
+        found = [(each, torch.autograd.grad(each, x, slopes)) for each in results]
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4, equal_nan=True)
+    assert firesteel.stats()["transforms_pruned"] == 4

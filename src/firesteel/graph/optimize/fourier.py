@@ -6,6 +6,7 @@ for the *prefix* of frequencies that is read, or that is not zero. All that chan
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cache
 
@@ -18,7 +19,8 @@ from firesteel.graph.nodes import is_pointwise, named_arguments
 from firesteel.graph.optimize.rewrite import replace
 from firesteel.graph.optimize.simplify import eliminate_dead_code
 from firesteel.report.counters import count
-from firesteel.support.fx_nodes import args_of, has_effect, is_tensor, operand, tensor_of
+from firesteel.runtime.ops.screening import screened
+from firesteel.support.fx_nodes import args_of, has_effect, is_backward, is_tensor, operand, tensor_of
 from firesteel.support.trees import map_leaves
 
 aten = torch.ops.aten
@@ -29,7 +31,10 @@ MOST_STEPS = 24  # between a transform and the slices that bound it
 def prune_transforms(builder: GraphBuilder) -> None:
     rewrites = {aten._fft_r2c.default: _forward, aten._fft_c2r.default: _inverse, aten._fft_c2c.default: _real_part}
     pruned = []
-    for node in [each for each in builder.graph.nodes if each.target in rewrites]:
+    transforms = [each for each in builder.graph.nodes if each.target in rewrites]
+    if transforms and any(is_backward(each) and has_effect(each) for each in builder.graph.nodes):
+        transforms = [each for each in transforms if not is_backward(each)]  # that pass must not fail, and run again
+    for node in transforms:
         if node.users and (value := tensor_of(node)).is_cpu and _is_static(node) and (axes := args_of(node)[1]):
             if rewrites[node.target](_Axis(builder, axes[-1] % value.ndim - value.ndim), node):
                 count("transforms_pruned")
@@ -99,7 +104,7 @@ def _real_part(axis: _Axis, node: Node) -> bool:
 
 def _from_prefix(axis: _Axis, part: Node, axes: Sequence[int], norm: int, size: int) -> Node:
     builder = axis.builder
-    part = _across(builder, part, axes[:-1], norm, is_forward=False) if len(axes) > 1 else part
+    part = _across(builder, part, axes[:-1], norm, is_forward=False) if len(axes) > 1 else _in_range(builder, part)
     padding = [0, 0] * (-1 - axis.number) + [0, size // 2 + 1 - axis.size(part)]
     half = builder.contiguous(builder.call(aten.constant_pad_nd.default, part, padding))
     return builder.call(aten._fft_c2r.default, half, axes[-1:], norm, size)
@@ -109,8 +114,16 @@ def _across(builder: GraphBuilder, part: Node, axes: Sequence[int], norm: int, *
     """The complex transform. Its axes are made innermost, or ATen would copy its operand to that end."""
     value = tensor_of(part)
     order = [*(each for each in range(value.ndim) if each not in axes), *axes]
-    laid_out = builder.copy(part, value, contiguous_strides(value.shape, order))
-    return builder.call(aten._fft_c2c.default, laid_out, list(axes), norm, is_forward)
+    return builder.call(aten._fft_c2c.default, _in_range(builder, part, order), list(axes), norm, is_forward)
+
+
+def _in_range(builder: GraphBuilder, part: Node, order: Sequence[int] | None = None) -> Node:
+    """Copy a prefix, or leave the call to eager: where a NaN or an overflow spreads depends on the algorithm."""
+    value = tensor_of(part)
+    pairs = builder.call(aten.view_as_real.default, builder.copy(part, value, contiguous_strides(value.shape, order)))
+    checks = {"nans": True, "infinities": True, "limit": math.sqrt(torch.finfo(value.dtype).max)}
+    checked = builder.add(screened, (pairs, [], None), checks, builder.fakes.like(tensor_of(pairs)))
+    return builder.call(aten.view_as_complex.default, checked)
 
 
 class _Axis:

@@ -29,6 +29,7 @@ from firesteel.runtime.autograd.eager_graph import (
     junction,
 )
 from firesteel.runtime.autograd.taps import asked_for
+from firesteel.runtime.ops.host_support import KernelError
 from firesteel.runtime.transactions.rollback import Escaping
 from firesteel.support.interrupts import synchronous
 from firesteel.support.strides import copy_with_strides, same_addresses
@@ -136,7 +137,7 @@ def _gradients(ctx: Any, cluster: CompiledCluster, gradients: Gradients) -> Grad
             return _routed(info, gradients)
         try:
             return _run_compiled(ctx, cluster.backward, saved, gradients)
-        except UseEagerBackward:
+        except (UseEagerBackward, KernelError):
             is_partial = False
     return _eager_graph(ctx, saved, is_partial, held).gradients(gradients, wanted)
 

@@ -1,8 +1,9 @@
-"""The check for NumPy's floating-point errors, which fuses as a pointwise operator does."""
+"""The check for values that are left to eager, which fuses as a pointwise operator does."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.rules import lowers
@@ -12,7 +13,7 @@ from firesteel.runtime.ops.screening import is_clean, screened
 
 
 @lowers(screened, any_sizes=True)
-def screen(cx: Context, result: Lazy, operands: Sequence[Lazy], excused: Lazy | None, **checks: bool) -> Lazy:
+def screen(cx: Context, result: Lazy, operands: Sequence[Lazy], excused: Lazy | None, **checks: Any) -> Lazy:
     def element(value: Term, excuse: Term | None, *given: Term) -> Term:
         return checked(value.stored_as(result.dtype), is_clean(value, given, excuse, **checks))
 
