@@ -94,3 +94,12 @@ def test_large_arrays_are_compiled_while_tiny_ones_rest(monkeypatch):
     for _ in range(payoff.LEAST_CALLS + 2):
         fast(tiny)
     assert [is_compiled(fast, each) for each in (tiny, large, large, tiny, large)] == [False, True, True, False, True]
+
+
+def test_sums_of_negative_zeros_have_numpys_signs():
+    a = np.array([[-0.0, -0.0, 1, -1], [-0.0, 0.0, -0.0, -0.0]])
+    for function in (lambda a: a.cumsum(1), lambda a: a[:1].mean(0)):
+        fast = firesteel.compile(function, fullgraph=True)
+        fast(a + 1)
+        assert is_compiled(fast, a + 1)
+        assert repr(fast(a)) == repr(function(a))

@@ -84,3 +84,13 @@ def test_parts_suit_any_size():
     calls = [(torch.randn(size), torch.randint(9, (size,))) for size in (N, 3, 2048, 2049, 4096)]
     with thread_count(16):
         only(compiled(function, *calls, dynamic=True, rtol=1e-4, atol=1e-3))
+
+
+def test_the_later_zero_is_the_extreme_across_blocks():
+    zeros = torch.where(torch.arange(N) % 3 == 0, 0.0, -0.0)
+    with thread_count(16):
+        compiled(lambda x: (1 / x.cummax(0).values, 1 / x.cummin(0).values), (zeros,))
+
+
+def test_the_sum_of_a_lone_negative_zero_is_positive():
+    compiled(lambda x: [1 / each(0) for each in (x.sum, x.mean, x.cumsum)], (torch.full((1, 4), -0.0),))

@@ -190,3 +190,21 @@ def test_an_axis_of_size_one_has_eagers_stride(program):
         return [fast(torch.randn(rows, 4, 6)).stride() for rows in (3, 1)]
 
     agree(scenario, dynamic=True, fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [lambda x: x.flatten(2).transpose(1, 2) * 2, lambda x: F.batch_norm(F.adaptive_avg_pool2d(x, 1), W[0], W[0].abs())],
+    ids=["view", "batch norm"],
+)
+def test_channels_last_axes_of_size_one_have_eagers_strides(program):
+    def scenario(compile):
+        fast = compile(program)
+        return [fast(torch.randn(rows, 6, 3, 5).to(memory_format=torch.channels_last)).stride() for rows in (3, 1)]
+
+    agree(scenario, dynamic=True, fullgraph=True)
+
+
+def test_a_variance_of_one_row_warns_only_as_eager_does(capfd):
+    counts_of(lambda x: (x.var(0), x[:1].std(0), *torch.var_mean(x, 0)), (1, 1))
+    assert not capfd.readouterr().err

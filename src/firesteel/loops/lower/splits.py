@@ -60,7 +60,8 @@ def scan_in_blocks(cx: Context, combine: ir.Combine, x: Lazy, axis: int, result:
     at = axes_of(sizes)
     is_later = mask_of((at[axis], 1, None))
     before = totals.at(replaced(replaced(at, axis, at[axis] - 1), axis + 1, 0), is_later)
-    value = where(holds(is_later), apply(combine, before, blocks.at(at)), blocks.at(at))
+    own = blocks.at(at)  # comes first, since of zeros of both signs the later is the extreme
+    value = where(holds(is_later), apply(combine, own, before), own)
     write = lambda out: StageWrite(sizes, out.place(joined(at)), value, only_where=holds(inside(at)))
     return cx.assemble(result, None, lambda out: [write(out)])
 

@@ -167,6 +167,11 @@ def _within(work: Callable[..., float]) -> Strategy:
     return strategy
 
 
+def _variance(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """torch's function makes a Python warning of too few elements. The bare operator would print it."""
+    return _within(_operands)(getattr(torch, name_of(op)), args, kwargs)
+
+
 def _operands(*args: Any, **kwargs: Any) -> int:
     """Bound the work of an operator whose result is no larger than its operands. An empty axis counts as 1."""
     return sum(math.prod(max(size, 1) for size in tensor.shape) for tensor in leaves((args, kwargs), Tensor)) // 2
@@ -209,7 +214,7 @@ _NO_LARGER = """
     max_pool2d_with_indices_backward max_pool3d_with_indices mean min mse_loss mse_loss_backward mv native_batch_norm
     native_batch_norm_backward native_group_norm native_group_norm_backward native_layer_norm
     native_layer_norm_backward nll_loss_backward nll_loss_forward pixel_shuffle prod roll scatter scatter_add
-    select_scatter slice_scatter smooth_l1_loss sort stack std std_mean sum topk tril triu var var_mean
+    select_scatter slice_scatter smooth_l1_loss sort stack sum topk tril triu
     """
 _ELEMENTWISE = """
     _prelu_kernel _to_copy clone copy_ elu elu_backward empty_like fill_ floor_divide full_like gelu gelu_backward
@@ -226,6 +231,7 @@ _FAMILIES: dict[str, Strategy] = {
     _ELEMENTWISE: _elementwise,
     _SIZED: _within(lambda *args, **_: math.prod(next(arg for arg in args if isinstance(arg, (tuple, list))))),
     _RESIZED: _within(lambda x, sizes, *_: x.numel() + math.prod(x.shape[: -len(sizes)]) * math.prod(sizes)),
+    "std std_mean var var_mean": _variance,
     "mm bmm addmm baddbmm": _gemm,
     "index index_select": _within(_rows),
     "_grouped_mm": _within(lambda *args, **kwargs: 0),  # with offsets of zero, every group is empty

@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import logging
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -309,6 +310,32 @@ def _as_first_operand(infer: Infer, x: Tensor, *_: Any, **__: Any) -> Any:
     return _with_first_result_in(suggest_memory_format(x), infer())
 
 
+def _batch_norm(infer: Infer, x: Tensor, *_: Any, **__: Any) -> Any:
+    """An operand that is in both memory formats, as after global pooling, counts as contiguous."""
+    steps = (stride == math.prod(x.shape[axis + 1 :]) for axis, stride in enumerate(x.stride()))
+    is_contiguous = all(_is_one(size) or statically_known_true(step) for size, step in zip(x.shape, steps))
+    return _contiguous(infer) if is_contiguous else _as_first_operand(infer, x)
+
+
+def _viewed(infer: Infer, x: Any, *_: Any) -> Any:
+    """Eager gives an axis of size 1 the extent of the next one, or the operand's last stride if there is none."""
+    made = infer()
+    if not x.ndim or not any(map(_is_one, made.shape)) or not statically_known_true(made.numel() > 0):
+        return made
+    strides, extent = list(made.stride()), x.stride(-1)
+    for axis, size in reversed(list(enumerate(made.shape))):
+        strides[axis] = extent if _is_one(size) else strides[axis]
+        extent = strides[axis] * size
+    if all(statically_known_true(new == old) for new, old in zip(strides, made.stride())):
+        return made
+    with x.fake_mode:
+        return aten.as_strided.default(x, made.shape, strides, made.storage_offset())
+
+
+def _is_one(size: Any) -> bool:
+    return statically_known_true(size == 1)
+
+
 def _resized(infer: Infer, x: Tensor, size: Sequence[Any], *_: Any, **__: Any) -> Any:
     sizes = [*x.shape[:2], *size]
     is_static = all(type(each) is int for each in (*sizes, *x.shape))
@@ -350,10 +377,10 @@ _CONTIGUOUS = """
     _standard_gamma grid_sampler_2d grid_sampler_3d log_sigmoid_forward nll_loss2d_forward normal.Tensor_Tensor
     normal.float_Tensor poisson rrelu_with_noise rrelu_with_noise_functional
     """
-_AS_FIRST_OPERAND = """
+_AS_FIRST_OPERAND = "channel_shuffle max_unpool2d reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"
+_BATCH_NORMS = """
     _native_batch_norm_legit _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training channel_shuffle max_unpool2d native_batch_norm reflection_pad2d
-    reflection_pad3d replication_pad2d replication_pad3d
+    _native_batch_norm_legit_no_training native_batch_norm
     """
 _RESIZED = """
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_bicubic2d
@@ -364,10 +391,12 @@ _BACKWARDS = " ".join(f"{name}_backward" for name in _RESIZED.split())
 _FAMILIES: dict[str, Callable[..., Any]] = {
     _CONTIGUOUS: _contiguous,
     _AS_FIRST_OPERAND: _as_first_operand,
+    _BATCH_NORMS: _batch_norm,
     _RESIZED: _resized,
     _BACKWARDS: lambda infer, gradient, _, sizes, *__, **___: _new(gradient, sizes, suggest_memory_format(gradient)),
     "angle": lambda infer, x: _contiguous(infer) if x.is_complex() else infer(),
     "roll": lambda infer, x, shifts, dims=(): _as_first_operand(infer, x) if dims else infer(),
+    "view": _viewed,
     "_grouped_mm": _grouped_mm,
     "unique_dim": _unique_along,
     "unique_consecutive": lambda infer, x, return_inverse=0, return_counts=0, dim=None: _unique_along(infer, x, dim),

@@ -49,6 +49,8 @@ def reduce(
     def merged(point: Indices, step: Indices) -> Indices:
         return tuple(step[axes.index(axis)] if axis in axes else i for axis, i in enumerate(point))
 
+    if combine == "add" and all(size == 1 for size in over):
+        return cx.map(sizes, lambda point: _from_zero(each(x.at(point))))
     split = cx.target.reduction_split
     if split is None or not splits.wants_parts(cx, split, x, axes):
         return cx.fold(combine, sizes, over, lambda point, step: each(x.at(merged(point, step))))
@@ -70,6 +72,11 @@ def reduce(
 
     parts = cx.fold(combine, replaced(sizes, axis, count), replaced(over, axes.index(axis), length), part)
     return reduce(cx, combine, parts, [axis])
+
+
+def _from_zero(value: Term) -> Term:
+    """A sum starts at 0, so that of a lone -0 is 0."""
+    return value + 0.0 if value.dtype.is_floating_point else value
 
 
 def finish(x: Lazy, axes: Reduced, keepdim: bool) -> Lazy:
@@ -206,7 +213,8 @@ def variance(cx: Context, x: Lazy, axes: Reduced, root: bool, with_mean: bool, c
     (taken,) = static(1 if correction is None else correction)
     count = count_of(x, axes)
     require_float(x)
-    require(cx.hint(count) > taken, "it has no degrees of freedom, of which eager warns")
+    # Capture repeats eager's warning only for a static count.
+    require(isinstance(count, int) or cx.hint(count) > taken, "it has no degrees of freedom, of which eager warns")
     # As in eager, the CPU takes float64, in which no square of a float32 overflows or vanishes.
     center, squares = (_squared_deviations_in_float64 if cx.on_the_cpu else squared_deviations)(cx, x, axes)
 
@@ -298,7 +306,7 @@ def cross_product(cx: Context, a: Lazy, b: Lazy, *, dim: int = -1) -> Lazy:
 
 def scan(cx: Context, combine: ir.Combine, x: Lazy, axis: int, dtype: torch.dtype) -> Lazy:
     if not x.rank or x.sizes[axis] == 1:
-        return cx.cast(x, dtype)
+        return reduce(cx, combine, cx.cast(x, dtype), [axis]) if x.rank and combine == "add" else cx.cast(x, dtype)
     precise = dtype == torch.float32 and combine in ("add", "mul")  # as eager is
     value = lambda point: x.at(point).to(dtype).to(torch.float64 if precise else widened(dtype))
     result = Computed(x.sizes, dtype, cx.layout_of(x))

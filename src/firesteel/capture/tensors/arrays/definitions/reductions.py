@@ -236,7 +236,15 @@ def _scanning(function: Callable[[Tensor, int], Tensor], *, rounds: bool) -> Cal
     return definition
 
 
-defines("cumsum", any_size=True)(_scanning(torch.cumsum, rounds=True))
+def _running_sum(x: Tensor, axis: int) -> Tensor:
+    """NumPy starts at the first element and torch at 0, so a run that starts with -0 is left to NumPy."""
+    if x.is_floating_point():
+        first = x[*(slice(None),) * axis, :1]
+        assert_all((first != 0) | ~first.signbit())
+    return x.cumsum(axis)
+
+
+defines("cumsum", any_size=True)(_scanning(_running_sum, rounds=True))
 defines("cumprod", any_size=True)(_scanning(torch.cumprod, rounds=True))
 defines("maximum.accumulate", any_size=True)(_scanning(lambda x, axis: x.cummax(axis).values, rounds=False))
 defines("minimum.accumulate", any_size=True)(_scanning(lambda x, axis: x.cummin(axis).values, rounds=False))
