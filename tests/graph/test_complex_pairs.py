@@ -305,3 +305,21 @@ def test_an_angle_is_contiguous_at_any_size():
 )
 def test_a_lone_cheap_pass_is_left_to_aten_unless_it_broadcasts(function, left):
     check(function, two, left.split())
+
+
+@pytest.mark.parametrize(
+    ("function", "sizes", "dtypes"),
+    [
+        (torch.complex, (3, 3), (torch.float32, torch.float64)),
+        (torch.polar, (3, 3), (torch.float64, torch.float32)),
+        (torch.mv, (3,), (torch.complex64, torch.complex128)),
+        (torch.mm, (3, 3), (torch.float32, torch.complex64)),
+    ],
+)
+def test_mixed_dtypes_raise_as_in_eager(function, sizes, dtypes):
+    a, b = numbers(3, 3, dtype=dtypes[0]), numbers(*sizes, dtype=dtypes[1])
+    with pytest.raises(RuntimeError) as expected:
+        function(a, b)
+    with pytest.raises(RuntimeError) as found:
+        firesteel.compile(lambda a, b: function(a, b) * 2 + 1, verify="never")(a, b)
+    assert str(found.value) == str(expected.value)

@@ -241,7 +241,7 @@ def comparison(cx: Converter, node: Node, *, differs: bool) -> Result:
 @converts(aten.complex.default, formula=Complex)
 @converts(aten.polar.default, formula=formulas.polar)
 def from_two_reals(cx: Converter, node: Node, *, formula: Callable[[Real, Real], Complex]) -> Result:
-    return formula(*(Real(cx.builder, each) for each in cx.plain(node.args)))
+    return None if _mixes_dtypes(node) else formula(*(Real(cx.builder, each) for each in cx.plain(node.args)))
 
 
 # Reductions and draws
@@ -285,6 +285,8 @@ def draw(cx: Converter, node: Node, *, op: Any, second: float) -> Result:
 
 @converts(aten.dot.default, aten.vdot.default, aten.mv.default)
 def dot(cx: Converter, node: Node) -> Result:
+    if _mixes_dtypes(node):
+        return None
     a, b = (cx.complex(each, tensor_of(node).dtype) for each in node.args)
     a = formulas.conjugate(a) if node.target is aten.vdot.default else a
     return multiply(a, b).map(lambda part: part.call(aten.sum.dim_IntList, part, [-1]))
@@ -296,6 +298,8 @@ def matmul(cx: Converter, node: Node) -> Result:
 
     The library's complex GEMM is faster, unless ATen would first copy the matrices of a batch one by one.
     """
+    if _mixes_dtypes(node):
+        return None
     *bias, left, right = args_of(node)
     dtype, builder = tensor_of(node).dtype, cx.builder
     *batch, rows, depth = tensor_of(left).shape
@@ -316,6 +320,11 @@ def matmul(cx: Converter, node: Node) -> Result:
     upper, lower = (cx.of_pairs(builder.call(aten.select.int, both, len(batch), half)) for half in (0, 1))
     result = Complex(upper.re - lower.im, upper.im + lower.re)
     return functools.reduce(add, added, result)
+
+
+def _mixes_dtypes(node: Node) -> bool:
+    """ATen raises for such a call of an operator that does not promote, where its fake kernel may not."""
+    return len({tensor_of(each).dtype for each in args_of(node)}) > 1
 
 
 def _line(z: Complex, axis: int, at: int) -> Complex:
