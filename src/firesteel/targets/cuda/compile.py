@@ -26,6 +26,7 @@ from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.cuda.launch import ErrorFlag, float_bits, irreversible, on_device, placed_seed
+from firesteel.runtime.ops.sampling import draw
 from firesteel.support.trees import leaves
 from firesteel.targets import aten, host
 from firesteel.targets.cuda.triton_kernel import MODULE_HEADER, KernelVariant, TritonKernel
@@ -250,7 +251,8 @@ def _is_among(target: object, names: Collection[str]) -> bool:
 
 
 def _has_effect(call: ir.Call) -> bool:
-    return not call.is_pure or (isinstance(call.target, Operator) and draws(call.target, call.args, call.kwargs))
+    is_draw = call.target is draw or (isinstance(call.target, Operator) and draws(call.target, call.args, call.kwargs))
+    return is_draw or not call.is_pure
 
 
 def _reads_values(call: ir.Call) -> bool:
