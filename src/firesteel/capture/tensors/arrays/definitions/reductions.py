@@ -21,6 +21,7 @@ from firesteel.capture.tensors.arrays.definitions.table import (
     axis_of,
     defines,
     require,
+    with_axis,
 )
 from firesteel.torch_api.symbolic import hint_of
 
@@ -221,13 +222,9 @@ def norm(call: Call, x: Tensor, ord: Any = None, axis: Axes = None, keepdims: bo
 # Scans and differences
 
 
-def _along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
-    return (x.reshape(-1), 0) if axis is None or not x.dim() else (x, axis_of(axis, x.dim()))
-
-
 def _scanning(function: Callable[[Tensor, int], Tensor], *, rounds: bool) -> Callable[..., Tensor]:
     def definition(call: Call, a: Tensor, axis: int | None = None, dtype: None = None, out: None = None) -> Tensor:
-        x, along = _along(_accumulating(call, a), axis)
+        x, along = with_axis(_accumulating(call, a), axis)
         if not rounds:
             return function(x, along)
         _require_accuracy(x.dtype, x.shape[along])
@@ -270,14 +267,14 @@ def _sorted(x: Tensor, axis: int) -> Any:
 
 @defines("sort", any_size=True)
 def sort(call: Call, a: Tensor, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Any:
-    return _sorted(*_along(a, axis)).values
+    return _sorted(*with_axis(a, axis)).values
 
 
 @defines("argsort", any_size=True)
 def argsort(
     call: Call, a: Tensor, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
 ) -> Any:
-    x, axis = _along(a, axis)
+    x, axis = with_axis(a, axis)
     if stable or kind in ("stable", "mergesort"):
         return torch.argsort(x, dim=axis, stable=True)
     require(x.is_floating_point(), "is not stable, and integers have ties")
@@ -290,7 +287,7 @@ def argsort(
 @defines("median", any_size=True)
 def median(call: Call, a: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     require(not isinstance(axis, tuple), "has several axes")
-    x, along = _along(call.cast(a), axis)
+    x, along = with_axis(call.cast(a), axis)
     rows = _sorted(x, along).values.movedim(along, 0)
     count = rows.shape[0]
     lower, upper = rows.select(0, (count - 1) // 2), rows.select(0, count // 2)

@@ -16,10 +16,10 @@ from firesteel.capture.tensors.arrays.definitions.table import (
     Tensors,
     aten,
     axes_of,
-    axis_of,
     defines,
     require,
     sizes_of,
+    with_axis,
 )
 
 
@@ -142,7 +142,7 @@ def tile(call: Call, A: Tensor, reps: Any) -> Tensor:
 
 @defines("repeat")
 def repeat(call: Call, a: Tensor, repeats: Data, axis: int | None = None) -> Tensor:
-    x, axis = (a.reshape(-1), 0) if axis is None or not a.dim() else (a, axis_of(axis, a.dim()))
+    x, axis = with_axis(a, axis)
     if isinstance(repeats, (Tensor, tuple, list)):
         return x.repeat_interleave(torch.as_tensor(repeats, dtype=torch.int64, device="cpu"), axis)
     sizes: list[Any] = [*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :]]

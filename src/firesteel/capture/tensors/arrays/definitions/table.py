@@ -119,6 +119,11 @@ def axis_of(axis: int, rank: int) -> int:
     return int(axis) % max(rank, 1)
 
 
+def with_axis(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """Return an array and the axis to work along. Without an axis, NumPy flattens the array."""
+    return (x.reshape(-1), 0) if axis is None or not x.dim() else (x, axis_of(axis, x.dim()))
+
+
 def sizes_of(shape: Any) -> list[Any]:
     return list(shape) if isinstance(shape, (tuple, list)) else [shape]
 
