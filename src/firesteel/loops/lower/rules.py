@@ -41,6 +41,7 @@ class Reason(enum.StrEnum):
     NO_AXES = "its input has no dimensions"
     OVERFLOWS = "a number does not fit the tensor's dtype"
     NOT_REAL = "an argument is not a real number"
+    OTHER_DEVICE = "on this device, ATen has the kernels for it"
 
 
 def lowers(*operators: object, any_sizes: bool = False, **settings: object) -> Callable[[Rule], Rule]:

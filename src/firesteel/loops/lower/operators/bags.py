@@ -19,7 +19,6 @@ from firesteel.loops.lower.term_math import larger
 from firesteel.loops.lower.terms import Term, holds, mask_of, where, widened
 
 SUM, MEAN, MAX = range(3)
-ON_ANOTHER_DEVICE = "on this device, ATen has the kernels for it"
 
 
 def _padded(cx: Context, vector: Lazy, length: Index, fill: Index) -> Lazy:
@@ -32,7 +31,7 @@ def _padded(cx: Context, vector: Lazy, length: Index, fill: Index) -> Lazy:
 
 def _bounds(cx: Context, indices: Lazy, offsets: Lazy, bags: Index) -> Lazy:
     """Where each bag starts, and the last one ends. Eager runs if they do not ascend through all the indices."""
-    require(cx.on_the_cpu, ON_ANOTHER_DEVICE)
+    require(cx.on_the_cpu, Reason.OTHER_DEVICE)
     require(indices.rank == offsets.rank == 1, Reason.SHAPES_DIFFER)
     require({indices.dtype, offsets.dtype} <= {torch.int32, int64}, "its indices are not int32 or int64")
     require_nonempty(bags)

@@ -9,7 +9,7 @@ from firesteel.loops.ir.contraction import ExpertGradient, ExpertMatmul
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.matmul import widen
 from firesteel.loops.lower.operators.promotion import element, require_float
-from firesteel.loops.lower.rules import aten_ops, lowers, require
+from firesteel.loops.lower.rules import Reason, aten_ops, lowers, require
 from firesteel.loops.lower.stages import Indirect, Lazy
 from firesteel.loops.lower.terms import Term, holds, mask_of, where, widened
 from firesteel.runtime.ops.experts import expert_mm
@@ -36,7 +36,7 @@ def _taken(cx: Context, stack: Lazy, experts: Lazy) -> tuple[Lazy, Lazy]:
 @lowers(*aten_ops("_grouped_mm"))
 def grouped_sums(cx: Context, left: Lazy, right: Lazy, offs: Lazy | None = None, *_: object, **__: object) -> Lazy:
     """A graph pass has made `expert_mm` of the other forms."""
-    require(offs and left.rank == right.rank == 2, "on this device, ATen has the kernels for it")
+    require(offs and left.rank == right.rank == 2, Reason.OTHER_DEVICE)
     require(left.sizes[1] == right.sizes[0], "its operands are not known to be equally deep")
     require_float(left, right)
     assert offs is not None

@@ -149,7 +149,7 @@ def _sampled_by_runs(cx: Context, sampler: Sampler) -> Lazy:
 def sample_grid_backward(
     cx: Context, gradient: Lazy, x: Lazy, grid: Lazy, mode: int, padding: int, corners: bool, _: object
 ) -> tuple[Lazy, Lazy]:
-    require(cx.on_the_cpu, "on this device, ATen has the kernels for it")
+    require(cx.on_the_cpu, Reason.OTHER_DEVICE)
     sampler = Sampler(cx, x, grid, mode, padding, corners)
     require(gradient.dtype == x.dtype, Reason.MIXED_DTYPES)
     require(sampler.is_dense(cx), "it samples too few of the pixels to repay transposing the image")

@@ -141,7 +141,7 @@ def _lu_solved(lu: Matrix, pivots: Vector, column: Vector, *, transposed: bool) 
 
 
 def _order_of(cx: Context, a: Lazy, *others: Lazy) -> int:
-    require(cx.on_the_cpu, "on this device, ATen has the kernels for it")
+    require(cx.on_the_cpu, Reason.OTHER_DEVICE)
     require(a.dtype in (torch.float32, torch.float64), "its input is not float32 or float64")
     require(all(each.dtype == a.dtype for each in others), Reason.MIXED_DTYPES)
     require(a.rank >= 2 and a.sizes[-1] == a.sizes[-2], Reason.SHAPES_DIFFER)

@@ -85,7 +85,7 @@ def topk(
 
 @lowers(aten.histc.default)
 def histogram(cx: Context, x: Lazy, bins: Index = 100, min: ScalarArg = 0, max: ScalarArg = 0) -> Lazy:
-    require(cx.on_the_cpu, "on this device, ATen has the kernels for it")
+    require(cx.on_the_cpu, Reason.OTHER_DEVICE)
     require(x.dtype in (torch.float32, torch.float64), "its input is not float32 or float64")
     static(bins, min, max)
     low, high = (torch.tensor(each, dtype=x.dtype, device="cpu").item() for each in (min, max))
