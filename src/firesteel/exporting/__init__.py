@@ -1,0 +1,1 @@
+"""`firesteel.export`: a model as a shared library that needs no Python. Start at `program.py`."""
