@@ -1,22 +1,26 @@
 """Times the race's workloads on a GPU, beside eager and torch.compile.
 
-python benchmarks/gpu.py [--only bert,vit] [--json results.json]
+python benchmarks/gpu.py [--only bert,vit-large] [--profile] [--json results.json]
 
-Contestants take turns in one process. A time is that of a whole call, up to the end of its work on the GPU.
+A row is a workload in float32, or with `-large` one in bfloat16 with 16 times the batch, which trains under autocast.
+Each row has a process. They all compile at once, and are then timed one at a time, with the contestants taking turns.
+A time is that of a whole call, up to the end of its work on the GPU.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
-from workloads import WORKLOADS, Workload
+from workloads import WORKLOADS
 
 import firesteel
 
@@ -27,64 +31,111 @@ CONTESTANTS: dict[str, Callable[[torch.nn.Module], Any]] = {
     "torch": torch.compile,
     "torch-graphs": lambda model: torch.compile(model, mode="reduce-overhead"),
 }
+LARGE = "bert gpt2 resnet50 vit fused_chain train_minilm train_llama".split()
+ROWS = [*(name for name in WORKLOADS if "generate" not in name), *(f"{name}-large" for name in LARGE)]
+LARGE_BATCH = 16
 WARM_UP_CALLS, ROUNDS, CALLS = 4, 7, 10
 
 
-def call(model: Any, workload: Workload) -> torch.Tensor:
-    """Gives the first tensor of the result."""
-    torch.compiler.cudagraph_mark_step_begin()
-    with torch.set_grad_enabled(workload.kind == "train"):
-        result = model(**workload.inputs)
-    first = result if isinstance(result, torch.Tensor) else result[0]
-    if workload.kind == "train":
-        workload.model.zero_grad()
-        first.backward()
-    return first.detach()
+class Row:
+    def __init__(self, name: str) -> None:
+        torch.manual_seed(0)
+        workload, is_large = WORKLOADS[name.removesuffix("-large")](), name.endswith("-large")
+        self.trains = workload.kind == "train"
+        self.autocasts = is_large and self.trains
+        dtype = torch.bfloat16 if is_large and not self.trains else torch.float32
+        self.model = workload.model.to("cuda", dtype)
+        self.parameters = list(self.model.parameters())
+        self.inputs = {
+            key: torch.cat([x] * (LARGE_BATCH if is_large else 1)).to("cuda", dtype if x.is_floating_point() else None)
+            for key, x in workload.inputs.items()
+        }
+        torch.set_grad_enabled(self.trains)
 
+    def call(self, model: Any) -> list[torch.Tensor]:
+        """Give the first tensor of the result, or the gradients."""
+        torch.compiler.cudagraph_mark_step_begin()
+        if not self.trains:
+            result = model(**self.inputs)
+            return [result if isinstance(result, torch.Tensor) else result[0]]
+        for parameter in self.parameters:
+            parameter.grad = None
+        with torch.autocast("cuda", torch.bfloat16, self.autocasts):
+            loss = model(**self.inputs)[0]
+        loss.backward()
+        return [each.grad for each in self.parameters if each.grad is not None]
 
-def measure(workload: Workload, device: torch.device, names: list[str]) -> dict[str, dict[str, float]]:
-    workload.model.to(device)
-    workload.inputs = {name: tensor.to(device) for name, tensor in workload.inputs.items()}
+    def result(self, model: Any) -> torch.Tensor:
+        return torch.cat([each.flatten() for each in self.call(model)]).float()
 
-    def seconds(model: Any, calls: int) -> float:
+    def seconds(self, model: Any, calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
-            call(model, workload)
-        torch.get_device_module(device).synchronize()
-        return time.perf_counter() - start
+            self.call(model)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / calls
 
-    expected, models, results = call(workload.model, workload), {}, {}
-    for name in names:
-        models[name] = CONTESTANTS[name](workload.model)
-        start_up = seconds(models[name], WARM_UP_CALLS)
-        error = (call(models[name], workload) - expected).abs().max() / expected.abs().max()
-        results[name] = {"start_s": start_up, "error": error.item()}
-    rounds = [{name: seconds(model, CALLS) / CALLS for name, model in models.items()} for _ in range(ROUNDS)]
-    for name, result in results.items():
-        result["ms"] = 1e3 * statistics.median(each[name] for each in rounds)
+    def kernels(self, model: Any) -> str:
+        """List the GPU's work in one call, the longest first."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self.seconds(model, 1)
+        events = sorted(profile.key_averages(), key=lambda each: -each.device_time_total)
+        rows = [(each.device_time_total, each.count, each.key) for each in events if each.device_time_total]
+        rows.insert(0, (sum(row[0] for row in rows), sum(row[1] for row in rows), "all"))
+        return "\n".join(f"{micros:10.1f} us {count:5} x {name[:110]}" for micros, count, name in rows)
+
+
+def measure(name: str, options: argparse.Namespace, all_compiled: Any, alone: Any) -> dict[str, dict[str, Any]]:
+    models, results = {}, {}
+    try:
+        row = Row(name)
+        expected = row.result(row.model)
+        for contestant in options.contestants:
+            try:
+                model = CONTESTANTS[contestant](row.model)
+                start_up = row.seconds(model, WARM_UP_CALLS) * WARM_UP_CALLS
+                error = (row.result(model) - expected).norm() / expected.norm()
+                models[contestant], results[contestant] = model, {"start_s": start_up, "error": error.item()}
+            except Exception as failure:
+                results[contestant] = {"failed": repr(failure)}
+    finally:
+        all_compiled.wait()
+    with alone:
+        rounds = [{key: row.seconds(model, CALLS) for key, model in models.items()} for _ in range(ROUNDS)]
+        for contestant in models:
+            results[contestant]["ms"] = 1e3 * statistics.median(each[contestant] for each in rounds)
+        for contestant in models if options.profile else ():  # last, since the profiler slows every later launch
+            results[contestant]["kernels"] = row.kernels(models[contestant])
     return results
 
 
 def main() -> None:
+    names = lambda text: text.split(",")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", default=",".join(name for name in WORKLOADS if "generate" not in name))
-    parser.add_argument("--contestants", default=",".join(CONTESTANTS))
-    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--only", type=names, default=ROWS)
+    parser.add_argument("--contestants", type=names, default=list(CONTESTANTS))
+    parser.add_argument("--profile", action="store_true", help="put each contestant's kernel times in the JSON")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
-    if options.device.type == "cuda" and not torch.cuda.is_available():
+    if not torch.cuda.is_available():
         print("Skipped: this PyTorch sees no CUDA device.")
         return
-    hardware = torch.cuda.get_device_name(options.device) if options.device.type == "cuda" else str(options.device)
-    print(f"{hardware}, torch {torch.__version__}, float32")
-    table = {}
-    for workload in options.only.split(","):
-        table[workload] = measure(WORKLOADS[workload](), options.device, options.contestants.split(","))
-        for name, result in table[workload].items():
-            figures = "{ms:10.3f} ms   first calls {start_s:6.1f} s   error {error:.1e}".format(**result)
-            print(f"{workload:14}{name:18}{figures}", flush=True)
-        firesteel.reset()
-        torch.compiler.reset()
+    context, count = multiprocessing.get_context("spawn"), len(options.only)
+    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
+        shared = options, manager.Barrier(count), manager.Lock()
+        futures = {name: pool.submit(measure, name, *shared) for name in options.only}
+        table = {
+            name: dict.fromkeys(options.contestants, {"failed": repr(error)})
+            if (error := each.exception())
+            else each.result()
+            for name, each in futures.items()
+        }
+    hardware = torch.cuda.get_device_name()
+    print(f"{hardware}, torch {torch.__version__}. Milliseconds a call, and the distance from eager's result.")
+    print(" " * 20 + "".join(f"{name:>18}" for name in options.contestants))
+    for name, results in table.items():
+        cells = ("FAILED" if "failed" in each else "{ms:.3f} {error:.0e}".format(**each) for each in results.values())
+        print(f"{name:20}" + "".join(f"{cell:>18}" for cell in cells))
     if options.json:
         options.json.write_text(json.dumps({"hardware": hardware, "torch": torch.__version__, "results": table}))
 

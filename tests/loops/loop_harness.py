@@ -16,6 +16,7 @@ from firesteel.loops.schedule import fuse
 from firesteel.runtime.artifact import Artifact
 from firesteel.targets.cpu import compile as target
 from firesteel.targets.cpu import description
+from firesteel.targets.cuda import compile as cuda_target
 
 
 @contextlib.contextmanager
@@ -29,8 +30,13 @@ def programs(evaluated=False):
             return native(program, *args, **kwargs)
         return Artifact("run = evaluated\n", live={"evaluated": lambda *inputs: evaluate(program, inputs)})
 
+    def launches(program, device, real=cuda_target.CudaLaunches):
+        made.append(program)
+        return real(program, device)
+
     with mock.patch.object(target, "compile_program", compile_program):
-        yield made
+        with mock.patch.object(cuda_target, "CudaLaunches", launches):
+            yield made
 
 
 @contextlib.contextmanager

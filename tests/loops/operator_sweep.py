@@ -5,6 +5,8 @@
 Each operator runs in a process of its own, so a crash or a hang costs that operator alone. Each ends with a line
 of progress, and `--start` takes a run up again at that line's number. In the variant `special`, a sample that has
 native code is called again with each kind of special value.
+
+With `--device cuda` all run in one process, since CUDA does not survive a fork, and without the variant `errors`.
 """
 
 import argparse
@@ -37,6 +39,7 @@ VARIANTS = "plain strided channels_last symbolic symbolic_channels_last gradient
 TOLERANCE = {torch.float64: 1e-8, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 MOST_SPLIT = 12  # operators whose plain float32 samples may fail to be one graph
 CPU_SECONDS = 300
+device = "cpu"
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -78,18 +81,18 @@ def comparable(op, dtype):
     """Leaves out what has no single right answer, reseeds the generator or is not a dense tensor."""
     reseeds = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
     excluded = any(word in op.name for word in ("empty", "sparse", "resize", "jiterator"))
-    return dtype in op.supported_dtypes("cpu") and not (op.has_nondeterministic_output or reseeds or excluded)
+    return dtype in op.supported_dtypes(device) and not (op.has_nondeterministic_output or reseeds or excluded)
 
 
 def samples_of(op, dtype, variant, count, seed):
     """The usual first few for plain float32, and otherwise a choice that starts with a tensor of some size."""
     if variant == "errors":
         wanted = op.error_inputs_func and dtype == torch.float32
-        return [error.sample_input for error in op.error_inputs("cpu")] if wanted else []
+        return [error.sample_input for error in op.error_inputs(device)] if wanted else []
     gradients = with_gradients(op, dtype, variant)
     if (variant == "gradients" and not gradients) or ("channels_last" in variant and dtype != torch.float32):
         return []
-    every = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=gradients), 200))
+    every = list(itertools.islice(op.sample_inputs(device, dtype, requires_grad=gradients), 200))
     if variant == "special":
         every = [sample for sample in every if not isinstance(sample.input, torch.Tensor) or sample.input.numel() > 2]
     if "channels_last" in variant:
@@ -105,7 +108,7 @@ def samples_of(op, dtype, variant, count, seed):
 
 
 def with_gradients(op, dtype, variant):
-    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
     return differentiable and (variant in ("gradients", "special") or "channels_last" in variant)
 
 
@@ -132,7 +135,7 @@ def outcome(function, args, kwargs, gradients):
         [each for each in tree_flatten(tree)[0] if getattr(each, "requires_grad", False)]
         for tree in (results, (args, kwargs))
     )
-    slopes = [torch.randn(each.shape).to(each.dtype) for each in outputs]
+    slopes = [torch.randn(each.shape).to(each) for each in outputs]
     return results, outputs and torch.autograd.grad(outputs, inputs, slopes, allow_unused=True)
 
 
@@ -242,7 +245,7 @@ def refilled(x, kind, generator):
     """With the same strides, so that the same code runs."""
     if x.layout != torch.strided or not x.is_floating_point() or 0 in x.stride():
         return x
-    values = with_special_values(x.detach(), kind, generator)
+    values = with_special_values(x.detach().cpu(), kind, generator)
     return deepcopy(x.detach()).copy_(values).requires_grad_(x.requires_grad)
 
 
@@ -293,9 +296,8 @@ def judge(op, sample, dtype, variant):
     return found and ("STRIDES", found)
 
 
-def sweep(op, options, pipe):
+def sweep(op, options):
     """An operator that is all ATen's in float32 is not tried again in other dtypes."""
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS + 1))  # a busy machine is no hang
     faults, left, tried = [], set(), 0
     for name in options.dtypes:
         dtype = getattr(torch, name)
@@ -312,12 +314,16 @@ def sweep(op, options, pipe):
         left.update(call for program in made for call in calls_in(program))
         if dtype == torch.float32 and tried and not is_native(made):
             break
-    pipe.send((faults, left, tried))
+    return faults, left, tried
 
 
 def isolated(op, options):
+    def in_child():
+        resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS + 1))  # a busy machine is no hang
+        writer.send(sweep(op, options))
+
     reader, writer = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=sweep, args=(op, options, writer))
+    child = multiprocessing.get_context("fork").Process(target=in_child)
     child.start()
     writer.close()
     try:
@@ -331,6 +337,7 @@ def isolated(op, options):
 
 
 def main():
+    global device
     names = lambda text: text.split(",")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--dtypes", type=names, default=DTYPES)
@@ -342,10 +349,14 @@ def main():
     parser.add_argument("--start", type=int, default=1, help="the number of the first operator to run")
     parser.add_argument("--left", action="store_true", help="list the operators that ran in ATen")
     parser.add_argument("-k", type=names, help="only these operators")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=device)
     options = parser.parse_args()
+    if (device := options.device) == "cuda":  # eager's errors there end the process's use of it
+        options.variants = [each for each in options.variants if each != "errors"]
     os.environ["FIRESTEEL_STRICT"] = "1"
     os.environ["FIRESTEEL_NO_CACHE"] = "1"  # all samples share one function, whose entries each would have to search
-    torch.manual_seed = torch.default_generator.manual_seed  # the original formats a stack for each absent device
+    if device == "cpu":
+        torch.manual_seed = torch.default_generator.manual_seed  # the original formats a stack for each absent device
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     torch.set_num_threads(1)  # OpenMP does not survive a fork
@@ -357,7 +368,7 @@ def main():
     counts, split, left = collections.Counter(), set(), set()
     ops = [op for op in ops[part - 1 :: parts] if not options.k or op.full_name in options.k]
     for number, op in list(enumerate(ops, 1))[options.start - 1 :]:
-        faults, calls, tried = isolated(op, options)
+        faults, calls, tried = (isolated if device == "cpu" else sweep)(op, options)
         counts.update({"operators": 1, "samples": tried}, **collections.Counter(fault[0] for fault in faults))
         for kind, dtype, variant, text in faults:
             print(f"{op.full_name} {dtype} {variant}: {kind} {text}", flush=True)
