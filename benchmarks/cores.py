@@ -42,6 +42,7 @@ from firesteel.platform.linux import Linux
 from firesteel.runtime.cpu import binding, occupancy
 from firesteel.runtime.cpu.timing import KernelTime, time_kernels
 from firesteel.targets.cpu import kernel
+from firesteel.targets.cpu.executor import thread_pools
 from firesteel.targets.cpu.executor.team import FIRST_THREAD, PRIVATE_STRIDE, Team
 from firesteel.targets.cpu.gemm import emitter
 
@@ -63,7 +64,7 @@ class Part(NamedTuple):
     end: int
 
 
-class Replay(Linux):
+class Replay(Linux, thread_pools.ThreadPool):
     """A machine of many cores, whose helpers never come. So the leader claims each part in turn, and logs it."""
 
     def __init__(self) -> None:
@@ -80,7 +81,7 @@ class Replay(Linux):
         return 0.0
 
     def emit_parallel(
-        self, b: IRBuilder, pool: SSAValue, threads: SSAValue, function: str, argument: PointerValue
+        self, b: IRBuilder, handle: SSAValue, threads: SSAValue, function: str, argument: PointerValue
     ) -> None:
         b.call(function, argument, 0, threads)
 
@@ -109,6 +110,7 @@ class Replay(Linux):
         with (
             mock.patch.dict(os.environ, FIRESTEEL_NO_CACHE="1", FIRESTEEL_STRICT="1"),
             mock.patch("firesteel.platform._current", self),
+            mock.patch.object(thread_pools, "torch_pool", lambda: self),
             mock.patch.object(torch, "get_num_threads", lambda: self.threads),
             mock.patch.object(occupancy, "get_num_threads", lambda: self.threads),
             mock.patch.object(binding, "Library", load),

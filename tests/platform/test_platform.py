@@ -3,25 +3,24 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from native_harness import thread_count
 
 import firesteel
-from firesteel.llvm import codegen
-from firesteel.platform.interface import Platform
-from firesteel.platform.linux import Linux
+from firesteel.llvm import codegen, machine
+from firesteel.platform import current_platform
+from firesteel.platform.interface import OpenMP
 from firesteel.runtime.cpu.timing import time_kernels
 
 
-class WithoutThreads(Linux):
-    thread_pool_imports = frozenset()
-    thread_pool, emit_parallel = Platform.thread_pool, Platform.emit_parallel
-    emit_yield, emit_wait, emit_wake = Platform.emit_yield, Platform.emit_wait, Platform.emit_wake
+class WithoutThreads(type(current_platform())):
+    openmp = OpenMP.NONE
 
 
-class WithACountingClock(Linux):
+class WithACountingClock(type(machine.host().system)):
     """Each reading is one second after the last."""
 
     def __init__(self):
@@ -56,11 +55,12 @@ def test_a_platform_without_threads_gets_code_that_needs_none(substitute, monkey
     inputs = torch.randn(300, 64), torch.randn(64, 96)
     with thread_count(2), time_kernels() as times:
         torch.testing.assert_close(firesteel.compile(project)(*inputs), project(*inputs), rtol=1e-3, atol=1e-4)
-    assert times and "clock_gettime" in imports and imports.isdisjoint({"syscall", *Linux.thread_pool_imports})
+    assert times and imports and imports.isdisjoint(OpenMP.GNU.value | OpenMP.LLVM.value)
 
 
-def test_kernels_are_timed_by_the_platforms_clock(substitute):
-    substitute(WithACountingClock())
+def test_kernels_are_timed_by_the_systems_clock(substitute, monkeypatch):
+    host = replace(machine.host(), system=WithACountingClock())
+    monkeypatch.setattr(machine, "host", lambda: host)
     fast, inputs = firesteel.compile(project), (torch.randn(5, 16), torch.randn(16, 8))
     fast(*inputs)
     with time_kernels() as times:

@@ -39,13 +39,13 @@ _compiled: dict[Machine, dict[str, ObjectFile]] = {}
 
 def machine_code(module: Module) -> Image:
     """Give the image of a module's exports, from the disk cache if they have been compiled together before."""
-    machine = module.machine
-    key = f"{llvm.llvm_version_info} {machine.name} {machine.cpu} {sorted(module.exports.items())}"
+    machine, exports = module.machine, sorted(module.exports.items())
+    key = f"{llvm.llvm_version_info} {machine.triple} {machine.cpu} {machine.feature_string} {exports}"
     image = cache.get("kernels", key, label="machine code")
     if isinstance(image, Image):
         count("kernels_from_cache")
         return image
-    image = link(_object_files(module), module.exports)
+    image = link(_object_files(module), module.exports, machine.system.support_routines)
     cache.put("kernels", key, image, label="machine code")
     return image
 

@@ -389,6 +389,13 @@ class IRBuilder(FunctionBuilder):
     ) -> SSAValue:
         return self.effect(dtype, lanes, self._call_text(function, type_text(dtype, lanes), arguments, declare))
 
+    def call_variadic(self, function: str, named: Sequence[Operand], others: Sequence[Operand]) -> None:
+        """Call a C function that ends in `...`. Some systems pass those arguments in another way."""
+        values = [each if isinstance(each, SSAValue | PointerValue) else self.value(each) for each in (*named, *others)]
+        types = ", ".join([*(value.type for value in values[: len(named)]), "..."])
+        self.module.declarations[function] = f"declare void @{function}({types})"
+        self.emit(f"call void ({types}) @{function}({', '.join(map(repr, values))})")
+
     def _call_text(self, function: Callee, returns: str, arguments: Sequence[Operand], declare: bool) -> str:
         values = [each if isinstance(each, SSAValue | PointerValue) else self.value(each) for each in arguments]
         if isinstance(function, str):

@@ -79,10 +79,14 @@ class ObjectFile:
         return self._elf[section.offset : section.offset + section.size]
 
 
-def link(files: Mapping[str, ObjectFile], exports: Mapping[str, str]) -> Image:
-    """Link the sections that `exports` reach. `files` has the object file that defines each function."""
+def link(files: Mapping[str, ObjectFile], exports: Mapping[str, str], routines: Mapping[str, bytes]) -> Image:
+    """Link the sections that `exports` reach. `files` has the object file that defines each function.
+
+    Any other function is one of `routines`, which are raw machine code, or else an import.
+    """
     code = bytearray()
     imports: dict[str, int] = {}
+    supplied: dict[str, int] = {}
     starts: dict[tuple[ObjectFile, int], int] = {}
 
     def append(data: bytes, alignment: int) -> int:
@@ -95,6 +99,10 @@ def link(files: Mapping[str, ObjectFile], exports: Mapping[str, str]) -> Image:
             symbol = file.named[symbol.name]
         if symbol.section:
             return start_of(file, symbol.section) + symbol.offset
+        if symbol.name in routines:
+            if symbol.name not in supplied:
+                supplied[symbol.name] = append(routines[symbol.name], 16)
+            return supplied[symbol.name]
         if symbol.name not in imports:
             imports[symbol.name] = append(STUBS[file.machine] + bytes(8), 16) + STUB_BYTES
         return imports[symbol.name] - STUB_BYTES

@@ -10,6 +10,8 @@ import torch
 from llvmlite import binding as llvm
 
 from firesteel.errors import CompilerError, OptionError
+from firesteel.llvm.systems import SYSTEMS
+from firesteel.llvm.systems.interface import System
 from firesteel.platform import current_platform
 from firesteel.support.interrupts import synchronous
 from firesteel.support.records import record
@@ -24,7 +26,7 @@ ARM_EXTENSIONS = frozenset("sve sve2 sme bf16 i8mm dotprod fullfp16 fp16fml lse 
 @record
 class Machine:
     name: str  # "avx512", "avx2" or "neon"
-    triple: str
+    system: System
     cpu: str
     features: frozenset[str]  # LLVM's names
     vector_bytes: int
@@ -45,12 +47,28 @@ class Machine:
     def is_x86(self) -> bool:
         return self.name != "neon"
 
+    @property
+    def architecture(self) -> str:
+        return "x86_64" if self.is_x86 else "aarch64"
+
+    @property
+    def triple(self) -> str:
+        return self.system.triples[self.architecture]
+
 
 GENERIC = {
-    "avx512": Machine("avx512", "x86_64-unknown-linux-gnu", "x86-64-v4", AVX512_FEATURES, 64, 32),
-    "avx2": Machine("avx2", "x86_64-unknown-linux-gnu", "x86-64-v3", AVX2_FEATURES, 32, 16),
-    "neon": Machine("neon", "aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}), 16, 32),
+    "avx512": Machine("avx512", SYSTEMS["linux"], "x86-64-v4", AVX512_FEATURES, 64, 32),
+    "avx2": Machine("avx2", SYSTEMS["linux"], "x86-64-v3", AVX2_FEATURES, 32, 16),
+    "neon": Machine("neon", SYSTEMS["linux"], "generic", frozenset({"neon"}), 16, 32),
 }
+
+
+def generic(instruction_set: str, system: str) -> Machine:
+    """Give the machine that stands for every processor with an instruction set, under the system of this name."""
+    machine = replace(GENERIC[instruction_set], system=SYSTEMS[system])
+    if machine.architecture not in machine.system.triples:
+        raise CompilerError(f"firesteel makes no code for {system} on {machine.architecture}")
+    return machine
 
 
 def current() -> Machine:
@@ -62,18 +80,19 @@ def current() -> Machine:
     runnable = [each.name for each in GENERIC.values() if each.features <= machine.features]
     if name not in runnable:
         raise OptionError(f"FIRESTEEL_CPU is {name!r}, but this processor runs only: {', '.join(runnable)}")
-    return replace(GENERIC[name], triple=machine.triple, absent=machine.absent, l2=machine.l2)
+    return replace(GENERIC[name], system=machine.system, absent=machine.absent, l2=machine.l2)
 
 
 @functools.cache
 def host() -> Machine:
-    triple = current_platform().elf_triple(llvm.get_process_triple())
+    if refusal := current_platform().refusal:
+        raise CompilerError(refusal)
     cpu = llvm.get_host_cpu_name()
     try:
         reported = dict(llvm.get_host_cpu_features())
     except synchronous(RuntimeError):  # some systems do not tell
         reported = {}
-    if triple.startswith(("aarch64", "arm64")):
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
         reported = dict.fromkeys(ARM_EXTENSIONS, False) | reported | {"neon": True, "fp-armv8": True}
         reported["dotprod"] |= "asimddp" in current_platform().processor().features
     if reported.get("avx512f") and not reported.get("avx512vnni"):  # as a hypervisor may have it
@@ -83,5 +102,6 @@ def host() -> Machine:
         if machine.features <= features:
             l2 = current_platform().cache_sizes().get(2, machine.l2)
             absent = frozenset(reported) - features
-            return replace(machine, triple=triple, cpu=cpu, features=features, absent=absent, l2=l2)
+            machine = generic(machine.name, current_platform().system)
+            return replace(machine, cpu=cpu, features=features, absent=absent, l2=l2)
     raise CompilerError(f"firesteel needs AVX2 with FMA, AVX-512 or NEON, and this processor ({cpu}) has none of them")

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
+import enum
 import mmap
 import os
 import platform
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from firesteel.errors import CompilerError
 
-if TYPE_CHECKING:
-    from firesteel.llvm.ir_builder import IRBuilder
-    from firesteel.llvm.ssa import PointerValue, SSAValue
-
 HUGE_PAGE = 2 << 20
+_TEAM_QUERIES = "omp_get_thread_num", "omp_get_num_threads"
 
 
 class Processor(NamedTuple):
@@ -27,23 +25,26 @@ class Processor(NamedTuple):
     features: list[str]
 
 
-class Platform:
-    """A system without a port: it offers what portable Python does, and refuses native code. A port overrides it.
+class OpenMP(enum.Enum):
+    """The interface of torch's OpenMP runtime: the functions that start a team. A build of torch may lack them."""
 
-    The `emit_` methods write LLVM IR with the builder that they are given. The others serve a warm start too.
-    """
+    NONE = frozenset[str]()
+    GNU = frozenset({"GOMP_parallel", *_TEAM_QUERIES})
+    LLVM = frozenset({"__kmpc_global_thread_num", "__kmpc_push_num_threads", "__kmpc_fork_call", *_TEAM_QUERIES})
+
+
+class Platform:
+    """A system without a port: it offers what portable Python does, and refuses native code. A port overrides it."""
+
+    system = ""  # the name of the `llvm.systems.System` that this process's code is generated for
 
     # Why native code cannot run here, or None if it can.
     refusal: str | None = f"firesteel makes native code for Linux only, and this system is {sys.platform}"
     no_follow_flag = 0  # for `os.open`, to refuse a symbolic link
-    thread_pool_imports: frozenset[str] = frozenset()  # the functions that `emit_parallel` calls, which may be missing
+    openmp = OpenMP.NONE
     mutex_functions: tuple[str, str]  # those that lock and unlock a `std::mutex`
 
     # Machine code
-
-    def elf_triple(self, process_triple: str) -> str:
-        """Give LLVM's target triple for ELF objects whose code runs in this process."""
-        raise CompilerError(self.refusal)
 
     def map_code(self, code: bytes) -> mmap.mmap:
         """Copy `code` to executable pages."""
@@ -64,9 +65,6 @@ class Platform:
 
     def trim_heap(self) -> None:
         """Return the C library's free memory to the system."""
-
-    def emit_advise_huge_pages(self, b: IRBuilder, start: SSAValue, size: SSAValue) -> None:
-        """Ask for huge pages in a range that is aligned to `HUGE_PAGE`."""
 
     # The processor
 
@@ -90,33 +88,11 @@ class Platform:
         """Give a clock of the seconds that other processes have spent on our processors. It stands still if unknown."""
         return 0.0
 
-    def emit_clock(self, b: IRBuilder) -> SSAValue:
-        """Read a monotonic clock, in nanoseconds."""
-        raise CompilerError(self.refusal)
-
     # Threads
 
     def thread_pool(self) -> int | None:
-        """Give the handle that `emit_parallel` takes, or None if kernels must run on one thread."""
-        return None
-
-    def emit_parallel(
-        self, b: IRBuilder, pool: SSAValue, threads: SSAValue, function: str, argument: PointerValue
-    ) -> None:
-        """Call `function(argument, thread, team_size)` on each thread of a team of at most `threads`, and join.
-
-        `pool` is the handle from `thread_pool`, or 0 from a caller that has none.
-        """
-        b.call(function, argument, 0, 1)
-
-    def emit_yield(self, b: IRBuilder) -> None:
-        """Let another thread have this core, if one is waiting for it."""
-
-    def emit_wait(self, b: IRBuilder, word: PointerValue, value: SSAValue) -> None:
-        """Sleep while the int32 at `word` equals `value`. Returning early is allowed."""
-
-    def emit_wake(self, b: IRBuilder, word: PointerValue, count: SSAValue) -> None:
-        """Wake up to `count` threads that sleep on `word`."""
+        """Give the handle that the executor's pool takes, or None if kernels must run on one thread."""
+        return 0 if self.openmp.value and all(map(self.find_function, self.openmp.value)) else None
 
     def scheduling_record(self, thread: int | None) -> object:
         """Give a value that differs from the last one if the thread with this native id may have run since."""

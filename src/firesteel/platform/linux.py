@@ -1,4 +1,4 @@
-"""Linux: `mprotect`, futexes, the GNU OpenMP runtime that torch ships, /proc and control groups."""
+"""Linux: `mprotect`, the GNU OpenMP runtime that torch ships, /proc and control groups."""
 
 from __future__ import annotations
 
@@ -14,23 +14,14 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
 from firesteel.errors import CompilerError
-from firesteel.platform.interface import Platform, Processor
+from firesteel.platform.interface import OpenMP, Platform, Processor
 from firesteel.support.interrupts import suppress, synchronous
 
-if TYPE_CHECKING:
-    from firesteel.llvm.ir_builder import IRBuilder
-    from firesteel.llvm.ssa import PointerValue, SSAValue
-
-CLOCK_MONOTONIC = 1
 MADV_HUGEPAGE = 14
-SYS_FUTEX_X86_64, SYS_FUTEX_AARCH64 = 202, 98
-SYS_YIELD_X86_64, SYS_YIELD_AARCH64 = 24, 124
-FUTEX_WAIT_PRIVATE, FUTEX_WAKE_PRIVATE = 128, 129
 OMP_PAUSE_SOFT = 1
 PF_FORKNOEXEC = 0x40  # among the flags of a process: it has forked, and not called exec since
 SIGACTION_BYTES = 256  # more than any `struct sigaction` has
@@ -45,15 +36,13 @@ _libc_with_gil = ctypes.PyDLL(None)
 
 
 class Linux(Platform):
+    system = "linux"
     refusal = None
     no_follow_flag = os.O_NOFOLLOW
-    thread_pool_imports = frozenset({"GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"})
+    openmp = OpenMP.GNU
     mutex_functions = "pthread_mutex_lock", "pthread_mutex_unlock"
 
     # Machine code
-
-    def elf_triple(self, process_triple: str) -> str:
-        return process_triple
 
     def map_code(self, code: bytes) -> mmap.mmap:
         memory = self.map_memory(max(len(code), 1))
@@ -88,9 +77,6 @@ class Linux(Platform):
         with suppress(AttributeError):  # only glibc has it, and needs it
             _libc.malloc_trim(0)
 
-    def emit_advise_huge_pages(self, b: IRBuilder, start: SSAValue, size: SSAValue) -> None:
-        b.call_for(torch.int32, "madvise", start, size, MADV_HUGEPAGE, declare=True)
-
     # The processor
 
     def processor(self) -> Processor:
@@ -124,40 +110,11 @@ class Linux(Platform):
             return _busy_seconds(Path("/proc/stat"), processors) - time.process_time()
         return 0.0
 
-    def emit_clock(self, b: IRBuilder) -> SSAValue:
-        timespec = b.stack(torch.int64, 2)
-        b.call_for(torch.int32, "clock_gettime", CLOCK_MONOTONIC, timespec, declare=True)
-        return b.load(timespec) * 10**9 + b.load(timespec + 1)
-
     # Threads
 
     def thread_pool(self) -> int | None:
         """The handle is one more than the key of `_pool_key`."""
-        return _pool_key() + 1 if all(map(self.find_function, self.thread_pool_imports)) else None
-
-    def emit_parallel(
-        self, b: IRBuilder, pool: SSAValue, threads: SSAValue, function: str, argument: PointerValue
-    ) -> None:
-        def emit_member(m: IRBuilder) -> None:
-            argument = m.pointer_parameter(torch.int64)
-            thread = m.call_for(torch.int32, "omp_get_thread_num", declare=True)
-            team_size = m.call_for(torch.int32, "omp_get_num_threads", declare=True)
-            m.call(function, argument, thread.to(torch.int64), team_size.to(torch.int64))
-
-        member = b.subroutine(("member", function), emit_member, "member")
-        b.call("GOMP_parallel", b.symbol(member), argument, threads, 0, declare=True)
-        with b.when(pool.ne(0)):
-            b.call_for(torch.int32, "pthread_setspecific", pool - 1, 1, declare=True)
-
-    def emit_yield(self, b: IRBuilder) -> None:
-        number = SYS_YIELD_X86_64 if b.machine.is_x86 else SYS_YIELD_AARCH64
-        b.call("syscall", number, b.at(b.value(0), torch.int32), 0, 0, 0, declare=True)
-
-    def emit_wait(self, b: IRBuilder, word: PointerValue, value: SSAValue) -> None:
-        _emit_futex(b, word, FUTEX_WAIT_PRIVATE, value.to(torch.int64))
-
-    def emit_wake(self, b: IRBuilder, word: PointerValue, count: SSAValue) -> None:
-        _emit_futex(b, word, FUTEX_WAKE_PRIVATE, count)
+        return None if super().thread_pool() is None else _pool_key() + 1
 
     def scheduling_record(self, thread: int | None) -> object:
         """A thread's CPU clock would not do: on a virtual machine it can miss a short time slice altogether."""
@@ -176,11 +133,6 @@ class Linux(Platform):
 
     def is_private(self, status: os.stat_result) -> bool:
         return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
-def _emit_futex(b: IRBuilder, word: PointerValue, operation: int, argument: SSAValue) -> None:
-    number = SYS_FUTEX_X86_64 if b.machine.is_x86 else SYS_FUTEX_AARCH64
-    b.call("syscall", number, word, operation, argument, 0, declare=True)
 
 
 @functools.cache

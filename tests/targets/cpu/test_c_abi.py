@@ -18,6 +18,7 @@ from firesteel.runtime.cpu import abi
 from firesteel.targets import host
 from firesteel.targets.cpu.compile import CpuLaunches
 from firesteel.targets.cpu.executor.c_entry import executor
+from firesteel.targets.cpu.executor.thread_pools import torch_pool
 from firesteel.targets.cpu.kernel_set import KernelSet
 from firesteel.targets.host import build_host_program
 
@@ -29,7 +30,7 @@ class Standalone:
         program, kernels = lowered(function, *inputs), KernelSet(machine.current(), Options())
         launches = CpuLaunches(program, kernels)
         self.program, self.threads = build_host_program(program, launches), threads
-        kernels.module.include(executor(machine.current(), current_platform()))
+        kernels.module.include(executor(machine.current(), torch_pool()))
         self.image = machine_code(kernels.module)
         self.library = Library(self.image)
         self.tables = {entry: table.encode(self.image.exports).table for entry, table in launches.tables.items()}
@@ -74,7 +75,7 @@ def test_a_program_runs_without_cpython_or_torch(threads):
 
     table, picks, weight = torch.randn(50, 96), torch.randint(50, (200,)), torch.randn(96, 80)
     standalone = Standalone(classify, table, picks, weight, threads=threads)
-    system = current_platform().thread_pool_imports | {"syscall", "clock_gettime", "pthread_setspecific"}
+    system = current_platform().openmp.value | {"syscall", "clock_gettime", "pthread_setspecific"}
     assert set(standalone.image.imports) <= system
     statuses, (result,) = standalone(table, picks, weight)
     assert statuses == [0]

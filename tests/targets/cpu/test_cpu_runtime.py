@@ -22,7 +22,7 @@ from firesteel.runtime.cpu import binding, pools
 from firesteel.runtime.ops import host_support
 from firesteel.targets.cpu.compile import compile_program
 
-OPTIONAL_IMPORTS = current_platform().thread_pool_imports | binding.ALLOCATION | binding.INSPECTION
+OPTIONAL_IMPORTS = current_platform().openmp.value | binding.ALLOCATION | binding.INSPECTION
 
 
 def layers(x, count):

@@ -14,13 +14,14 @@ from torch.nn import functional as F
 
 import firesteel
 from firesteel.options import Options
-from firesteel.platform import linux, planned_threads
+from firesteel.platform import current_platform, linux, planned_threads
 from firesteel.runtime.cpu import abi, occupancy
 from firesteel.targets.cpu.compile import compile_program
+from firesteel.targets.cpu.executor import thread_pools
 from firesteel.targets.cpu.executor.team import Team
 
 
-class Watched(linux.Linux):
+class Watched(thread_pools.ThreadPool):
     """Notes the size of each team that starts."""
 
     def __init__(self):
@@ -31,7 +32,7 @@ class Watched(linux.Linux):
         b.store(log + b.min(b.atomic_add(log, 1) + 1, 999), threads)
         self.start(b, pool, threads, function, argument)
 
-    start = linux.Linux.emit_parallel
+    start = thread_pools.torch_pool().emit_parallel
 
     def teams(self):
         sizes = self.log[1 : 1 + self.log[0]].tolist()
@@ -44,7 +45,7 @@ class WithoutHelpers(Watched):
         b.call(function, argument, 0, threads)
 
 
-class Busy(linux.Linux):
+class Busy(type(current_platform())):
     def __init__(self, processors, quota=None, others=0.0):
         self.count, self.quota, self.others = processors, quota, others
 
@@ -60,9 +61,12 @@ class Busy(linux.Linux):
 
 @pytest.fixture
 def substitute(monkeypatch):
-    def install(platform):
-        monkeypatch.setattr("firesteel.platform._current", platform)
-        return platform
+    def install(part):
+        if isinstance(part, thread_pools.ThreadPool):
+            monkeypatch.setattr(thread_pools, "torch_pool", lambda: part)
+        else:
+            monkeypatch.setattr("firesteel.platform._current", part)
+        return part
 
     monkeypatch.setenv("FIRESTEEL_NO_CACHE", "1")
     monkeypatch.setattr(occupancy, "_last", None)

@@ -89,7 +89,7 @@ class NativeCode:
         """Give the global names that the host program needs."""
         require_room(torch.get_num_threads() * THREAD_BYTES, "OpenMP's threads")
         platform = current_platform()
-        library = Library(self.image, optional=platform.thread_pool_imports | ALLOCATION | INSPECTION)
+        library = Library(self.image, optional=platform.openmp.value | ALLOCATION | INSPECTION)
         offset = handle_offset() if all(map(platform.find_function, INSPECTION)) else 0
         types = (id(torch.Tensor), id(torch.nn.Parameter)) if offset else (0, 0)
         head = BindingHead(offset, *types, ctypes.addressof(timing.timers))

@@ -19,7 +19,7 @@ from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.analysis import may_fail, scalars_defined_by
 from firesteel.options import Options
-from firesteel.platform import current_platform, planned_threads
+from firesteel.platform import planned_threads
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
@@ -29,7 +29,7 @@ from firesteel.runtime.ops.functional import update
 from firesteel.support.trees import leaves
 from firesteel.targets import host
 from firesteel.targets.cpu.append_fusion import fuse_appends
-from firesteel.targets.cpu.executor import launch_table
+from firesteel.targets.cpu.executor import launch_table, thread_pools
 from firesteel.targets.cpu.executor.assembler import Assembler
 from firesteel.targets.cpu.executor.cpython_entry import cpython_binding
 from firesteel.targets.cpu.executor.launch_table import LaunchTable, Slot, TableStep, Term, Word, word_of
@@ -68,7 +68,7 @@ def compile_program(program: ir.Program, options: Options, target: machine.Machi
     count("kernels", len(kernels.names))
     if not kernels.names and (calls := [step for step in program.steps if isinstance(step, ir.Call)]):
         log("perf_hints", lambda: f"A graph gains nothing, since ATen does all of its work.{comment(calls[0].stacks)}")
-    kernels.module.include(cpython_binding(target, current_platform()))
+    kernels.module.include(cpython_binding(target, thread_pools.torch_pool()))
     image = machine_code(kernels.module)
     runs = {entry: table.encode(image.exports) for entry, table in launches.tables.items()}
     profile_info = timing.encode({entry: table.profile_info() for entry, table in launches.tables.items()})

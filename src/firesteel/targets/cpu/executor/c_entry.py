@@ -17,10 +17,10 @@ from firesteel.llvm.function import Module
 from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.machine import Machine
 from firesteel.llvm.ssa import PointerValue, SSAValue
-from firesteel.platform.interface import Platform
 from firesteel.runtime.cpu import abi
 from firesteel.targets.cpu.executor import launch_table, team
 from firesteel.targets.cpu.executor.team import Team
+from firesteel.targets.cpu.executor.thread_pools import ThreadPool
 
 PEAK_NANOSECONDS = 2_000_000  # for which a caller still counts after its call, since its next one is likely to follow
 
@@ -89,7 +89,7 @@ def _copy(b: IRBuilder, source: PointerValue, target: PointerValue, count: SSAVa
 
 
 @functools.cache
-def executor(machine: Machine, platform: Platform) -> Module:
+def executor(machine: Machine, pool: ThreadPool) -> Module:
     b = IRBuilder(Module(machine))
     context = CStruct(abi.RunContext._fields, b.pointer_parameter(int64))
     table = CStruct(abi.TableHead._fields, b.pointer_parameter(int64))
@@ -115,26 +115,26 @@ def executor(machine: Machine, platform: Platform) -> Module:
     with b.when(table["is_undo"].ne(0), rarely=True):
         call["progress"] = b.load(progress)
 
-    steps = b.subroutine("steps", lambda each: _emit_steps(each, platform), "steps")
-    b.either(limit > 1, lambda: _run_in_teams(b, platform, call, steps), lambda: b.call(steps, call.start, 1))
+    steps = b.subroutine("steps", _emit_steps, "steps")
+    b.either(limit > 1, lambda: _run_in_teams(b, pool, call, steps), lambda: b.call(steps, call.start, 1))
 
     with b.when(table["progress_slot"].ne(0) & table["is_undo"].eq(0)):
         b.store(progress, b.load(progress) + cursor["next_step"] - first_step)
     cursor["has_failed"] = b.load(shared + team.FAILED)
-    _switch_clocks(b, platform, call, table["steps"])
+    _switch_clocks(b, call, table["steps"])
     outcome = b.select(cursor["has_failed"].ne(0), abi.RunStatus.CHECK_FAILED.value, abi.RunStatus.DONE.value)
     b.finish(abi.ENTRY, b.select(call["is_paused"].ne(0), abi.RunStatus.PAUSED.value, outcome), export=True)
     return b.module
 
 
-def _run_in_teams(b: IRBuilder, platform: Platform, call: CStruct, steps: str) -> None:
+def _run_in_teams(b: IRBuilder, pool: ThreadPool, call: CStruct, steps: str) -> None:
     """Start a team of the call's share of the cores, and another whenever that share changes."""
     context = CStruct(abi.RunContext._fields, call.pointer("context"))
     callers, threads = (context.pointer("occupancy") + abi.Occupancy._fields.index(f) for f in ("callers", "threads"))
 
     def emit_member(m: IRBuilder) -> None:
         call, thread, size = CStruct(_Call._fields, m.pointer_parameter(int64)), m.parameter(), m.parameter()
-        own = Team(m, platform, call.pointer("team"))
+        own = Team(m, call.pointer("team"))
 
         def lead() -> None:
             m.call(steps, call.start, size)
@@ -143,12 +143,12 @@ def _run_in_teams(b: IRBuilder, platform: Platform, call: CStruct, steps: str) -
         m.either(thread.eq(0), lead, lambda: own.help(thread))
 
     def in_parallel() -> None:
-        Team(b, platform, call.pointer("team")).form(call["size"], context["spins"])
+        Team(b, call.pointer("team")).form(call["size"], context["spins"])
         member = b.subroutine("member", emit_member, "member")
-        platform.emit_parallel(b, context["thread_pool"], call["size"], member, call.start)
+        pool.emit_parallel(b, context["thread_pool"], call["size"], member, call.start)
 
     b.atomic_add(callers, 1)
-    call["next_size"] = _fair_share(b, platform, call)
+    call["next_size"] = _fair_share(b, call)
     with b.repeat_while(lambda: call["next_size"].ne(call["size"])):
         b.atomic_add(threads, call["next_size"] - call["size"])
         call["size"] = call["next_size"]
@@ -157,14 +157,14 @@ def _run_in_teams(b: IRBuilder, platform: Platform, call: CStruct, steps: str) -
     b.atomic_add(callers, -1)
 
 
-def _fair_share(b: IRBuilder, platform: Platform, call: CStruct) -> SSAValue:
+def _fair_share(b: IRBuilder, call: CStruct) -> SSAValue:
     """Divide the free cores among the callers. The remainder goes to those that find it unused."""
     context = CStruct(abi.RunContext._fields, call.pointer("context"))
     field = lambda name: context.pointer("occupancy") + abi.Occupancy._fields.index(name)
     cores, callers, threads, last_peak = (b.atomic_load(field(f)) for f in ("cores", "callers", "threads", "peak"))
     peak = b.variable(b.max(callers, last_peak))
     with b.when(peak.value > 1):
-        now = platform.emit_clock(b)
+        now = b.machine.system.emit_clock(b)
         with b.when((callers >= last_peak) | (now > b.atomic_load(field("peak_ends")))):
             peak.value = callers
             b.atomic_store(field("peak"), callers)
@@ -176,14 +176,14 @@ def _fair_share(b: IRBuilder, platform: Platform, call: CStruct) -> SSAValue:
     return b.select(is_worthwhile, b.max(b.min(share, call["limit"]), 1), 1)
 
 
-def _emit_steps(b: IRBuilder, platform: Platform) -> None:
+def _emit_steps(b: IRBuilder) -> None:
     """The leader's loop. It ends with the table, at a failed check, for a pause, or for a team of another size."""
     call, threads = CStruct(_Call._fields, b.pointer_parameter(int64)), b.parameter()
     context = CStruct(abi.RunContext._fields, call.pointer("context"))
     table = CStruct(abi.TableHead._fields, call.pointer("table"))
     cursor = CStruct(abi.RunCursor._fields, call.pointer("cursor"))
     slots, shared, registers = call.pointer("slots"), call.pointer("team"), cursor.end
-    words, own = b.stack(int64, team.MAX_KERNELS * table["max_words"]), Team(b, platform, shared)
+    words, own = b.stack(int64, team.MAX_KERNELS * table["max_words"]), Team(b, shared)
 
     next_step, work_left = b.variable(cursor["next_step"]), b.variable(threads * call["work_left"])
     between_reviews = threads * launch_table.WORK_BETWEEN_REVIEWS
@@ -196,7 +196,7 @@ def _emit_steps(b: IRBuilder, platform: Platform) -> None:
         step = _step_head(table, number)
         evaluate_row(b, table.start + step["row"], slots, words, registers)
         work, operation = b.load(words), step["operation"]
-        _switch_clocks(b, platform, call, number)
+        _switch_clocks(b, call, number)
         next_step.value = number + 1
 
         def run_kernel() -> None:
@@ -241,7 +241,7 @@ def _emit_steps(b: IRBuilder, platform: Platform) -> None:
             is_paused.value = has_stopped.value = _step_head(table, next_step.value)["may_pause"].ne(0)
         with b.when(work_left.value < next_review.value, rarely=True), b.when(goes_on() & (call["limit"] > 1)):
             next_review.value = work_left.value - between_reviews
-            call["next_size"] = _fair_share(b, platform, call)
+            call["next_size"] = _fair_share(b, call)
             has_stopped.value = call["next_size"].ne(call["size"])
 
     cursor["next_step"], call["is_paused"] = next_step.value, is_paused.value
@@ -261,11 +261,11 @@ def _compute(b: IRBuilder, instruction: SSAValue, left: SSAValue, right: SSAValu
     return chosen.value
 
 
-def _switch_clocks(b: IRBuilder, platform: Platform, call: CStruct, step: SSAValue) -> None:
+def _switch_clocks(b: IRBuilder, call: CStruct, step: SSAValue) -> None:
     """Stop the clock of the last step and start this one's, if the caller has asked for times."""
     context = CStruct(abi.RunContext._fields, call.pointer("context"))
     with b.when(context["clock"].ne(0), rarely=True):
-        now = platform.emit_clock(b)
+        now = b.machine.system.emit_clock(b)
         for word, change in ((2 * call["timed_step"], now), (2 * step, 0 - now), (2 * step + 1, b.value(1))):
             b.store(context.pointer("clock") + word, b.load(context.pointer("clock") + word) + change)
         call["timed_step"] = step

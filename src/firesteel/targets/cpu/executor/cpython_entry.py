@@ -17,11 +17,12 @@ from firesteel.llvm.function import Module
 from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.machine import Machine
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
-from firesteel.platform.interface import HUGE_PAGE, Platform
+from firesteel.platform.interface import HUGE_PAGE
 from firesteel.runtime.cpu import abi
 from firesteel.runtime.cpu.binding import ANY, BindingHead, BoundState, Expected, SignatureHead
 from firesteel.targets.cpu.executor import launch_table
 from firesteel.targets.cpu.executor.c_entry import CStruct, evaluate_row, executor
+from firesteel.targets.cpu.executor.thread_pools import ThreadPool
 from firesteel.torch_api import native as torch_native
 
 TYPE_OFFSET = object.__basicsize__ - 8  # of `ob_type` in an object
@@ -30,12 +31,12 @@ LARGE_STORAGE = 64 << 10  # bytes. It is unmapped when freed, and a `set_` that 
 
 
 @functools.cache
-def cpython_binding(machine: Machine, platform: Platform) -> Module:
+def cpython_binding(machine: Machine, pool: ThreadPool) -> Module:
     """Give a module with both builtins and the executor."""
     module = Module(machine)
-    module.include(executor(machine, platform))
+    module.include(executor(machine, pool))
     _RunEntry(IRBuilder(module)).emit()
-    _emit_allocate(IRBuilder(module), platform)
+    _emit_allocate(IRBuilder(module))
     return module
 
 
@@ -209,7 +210,7 @@ class _RunEntry:
                 b.store(self.argument_slots + i, _int_item(b, pair, 0))
 
 
-def _emit_allocate(b: IRBuilder, platform: Platform) -> None:
+def _emit_allocate(b: IRBuilder) -> None:
     """Sizes and strides are tuples, and describe a dense tensor. `self` has the dtype's code and its item size."""
     state, arguments, _ = b.parameter(), b.pointer_parameter(int64), b.parameter()
     dtype = _int_item(b, state, 0)
@@ -231,7 +232,7 @@ def _emit_allocate(b: IRBuilder, platform: Platform) -> None:
                 start = (b.load(address) + HUGE_PAGE - 1) & -HUGE_PAGE
                 end = (b.load(address) + size.value) & -HUGE_PAGE
                 with b.when(start < end):
-                    platform.emit_advise_huge_pages(b, start, end - start)
+                    b.machine.system.emit_advise_huge_pages(b, start, end - start)
         result.value = _c_call(b, torch_native.WRAP, b.load(handle))
         _torch_call(b, torch_native.DELETE_HANDLE, b.load(handle))
 

@@ -14,7 +14,6 @@ from torch import int32, int64
 
 from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
-from firesteel.platform.interface import Platform
 
 # The first words that a kernel is given. Its threads come after FIRST_THREAD others, if it runs beside other kernels.
 WORK, FIRST_THREAD, SHARED, PRIVATE, PRIVATE_STRIDE, FIRST_ARGUMENT = range(6)
@@ -66,8 +65,8 @@ def _set_float_mode(b: IRBuilder, mode: SSAValue) -> None:
 class Team:
     """Emits each side of the protocol."""
 
-    def __init__(self, b: IRBuilder, platform: Platform, memory: PointerValue) -> None:
-        self.b, self.platform, self.memory = b, platform, memory
+    def __init__(self, b: IRBuilder, memory: PointerValue) -> None:
+        self.b, self.memory = b, memory
 
     def form(self, threads: SSAValue, spins: SSAValue) -> None:
         """Prepare the memory, all but the error flag, before the threads start."""
@@ -174,7 +173,7 @@ class Team:
 
         def sleep() -> None:
             b.atomic_max(self.memory + note, reason)
-            self.platform.emit_wait(b, word.view(int32), value.value.to(int32))  # its low half
+            b.machine.system.emit_wait(b, word.view(int32), value.value.to(int32))  # its low half
 
         def pause() -> None:
             if b.machine.is_x86:
@@ -185,7 +184,7 @@ class Team:
         with b.repeat_while(lambda: ~is_ready(value.value)):
             spins.value += 1
             yields = (spins.value >= eager_spins) & (spins.value & (SPINS_PER_YIELD - 1)).eq(0)
-            give_way = lambda: self.platform.emit_yield(b)
+            give_way = lambda: b.machine.system.emit_yield(b)
             b.first_that_holds([(spins.value > self[SPINS], sleep), (yields, give_way), (True, pause)])
             value.value = b.atomic_load(word)
         return value.value
@@ -193,4 +192,4 @@ class Team:
     def _wake(self, field: int, note: int, reason: SSAValue) -> None:
         b = self.b
         with b.when(b.atomic_load(self.memory + note).eq(reason), rarely=True):
-            self.platform.emit_wake(b, (self.memory + field).view(int32), b.value(MAX_THREADS))
+            b.machine.system.emit_wake(b, (self.memory + field).view(int32), b.value(MAX_THREADS))
