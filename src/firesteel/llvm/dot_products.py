@@ -40,6 +40,18 @@ def vpmaddwd(b: IRBuilder, left: SSAValue, right: SSAValue, sums: SSAValue) -> S
     return _in_order(sums + b.intrinsic(PMADDWD[2 * left.lanes], torch.int32, sums.lanes, left, right))
 
 
+def bytes_by_vpmaddwd(b: IRBuilder, left: SSAValue, right: SSAValue, sums: SSAValue) -> SSAValue:
+    """Four bytes of any sign, into int32: the even ones and the odd ones are each widened to pairs of int16."""
+
+    def widened(bytes_: SSAValue) -> tuple[SSAValue, SSAValue]:
+        pairs = bytes_.view(torch.int16)
+        return (pairs << 8 >> 8, pairs >> 8) if bytes_.dtype.is_signed else (pairs & 255, pairs >> 8 & 255)
+
+    for halves in zip(widened(left), widened(right)):
+        sums = vpmaddwd(b, *halves, sums)
+    return sums
+
+
 def neon_dot(b: IRBuilder, left: SSAValue, right: SSAValue, sums: SSAValue) -> SSAValue:
     """Four bytes that are all signed, or all unsigned, into int32."""
     name = "sdot" if left.dtype.is_signed else "udot"

@@ -12,7 +12,7 @@ from llvmlite import binding as llvm
 from firesteel.errors import CompilerError, OptionError
 from firesteel.llvm.systems import SYSTEMS
 from firesteel.llvm.systems.interface import System
-from firesteel.platform import current_platform
+from firesteel.platform import current_platform, planned_threads
 from firesteel.support.interrupts import synchronous
 from firesteel.support.records import record
 
@@ -33,9 +33,16 @@ class Machine:
     registers: int  # vector registers
     l2: int = 1024 * KIB  # bytes of cache for one core
     absent: frozenset[str] = frozenset()  # features that `cpu` may imply, and that the system hides
+    # Code that leaves this process has these two. Otherwise it is planned for the process's threads, and packs to suit.
+    threads: int | None = None  # the size of the team that it is planned for
+    packs_as: Machine | None = None  # whose layout constants get, for any number of rows, so that one copy serves all
 
     def lanes(self, dtype: torch.dtype = torch.float32) -> int:
         return self.vector_bytes // dtype.itemsize
+
+    @property
+    def planned_threads(self) -> int:
+        return self.threads or planned_threads()
 
     @property
     def feature_string(self) -> str:

@@ -197,6 +197,9 @@ class Context:
         """Estimate the number of elements."""
         return self.hint(product(sizes))
 
+    def prefer_aten_if(self, is_faster: bool, reason: str) -> None:
+        require(not (is_faster and self.target.has_aten), reason)
+
     def require_traced(self, *sizes: Index) -> None:
         require(not self.symbols.data_dependent(sizes), "a size or an offset depends on data")
 

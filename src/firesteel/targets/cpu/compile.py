@@ -19,7 +19,6 @@ from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.analysis import may_fail, scalars_defined_by
 from firesteel.options import Options
-from firesteel.platform import planned_threads
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
@@ -50,20 +49,25 @@ SCRATCH = host.Workspace("scratch")  # the scratch of one run, if its size is fo
 EXPOSED = (ir.Storage.INPUT, ir.Storage.RESULT)  # tensors that the host did not make, and that others may reach
 
 
-def compile_program(program: ir.Program, options: Options, target: machine.Machine | None = None) -> Artifact:
-    target = target or machine.current()
+def specialize(program: ir.Program, options: Options, target: machine.Machine) -> ir.Program:
+    """Make the rewrites that follow from the processor: schedule loops, choose blockings, and pack operands."""
     has_regions = any(isinstance(step, ir.Region) for step in program.steps)
     program = schedule_loops(program, target) if has_regions else program
     if options.mode.startswith("max-autotune"):
         program = tune(program, target, lambda each: compile_program(each, replace(options, mode="default"), target))
     program = fuse_appends(pack_constants(program, target), target)
-    program = pack_ahead_of_loops(program, target) if has_regions else program
+    return pack_ahead_of_loops(program, target) if has_regions else program
+
+
+def compile_program(program: ir.Program, options: Options, target: machine.Machine | None = None) -> Artifact:
+    target = target or machine.current()
+    program = specialize(program, options, target)
     kernels = KernelSet(target, options)
     with timed("codegen"):
         program = attach_samplers(program, kernels.module)
         launches = CpuLaunches(program, kernels)
         artifact = to_python(build_host_program(program, launches), program.constants, has_native_allocator=True)
-    log("output_code", lambda: artifact.source + "".join(_listing(*each) for each in launches.tables.items()))
+    log("output_code", lambda: artifact.source + "".join(listing(*each) for each in launches.tables.items()))
     log("kernel_code", lambda: str(kernels.module))
     count("kernels", len(kernels.names))
     if not kernels.names and (calls := [step for step in program.steps if isinstance(step, ir.Call)]):
@@ -75,7 +79,7 @@ def compile_program(program: ir.Program, options: Options, target: machine.Machi
     return replace(artifact, native=NativeCode(image, runs, profile_info))
 
 
-def _listing(entry: str, table: LaunchTable) -> str:
+def listing(entry: str, table: LaunchTable) -> str:
     """List a table's steps as a comment. The `kernel_code` log has the functions of these names."""
 
     def line(step: TableStep) -> str:
@@ -143,7 +147,7 @@ class CpuLaunches:
         written = self._program.written
         body = [host.Transaction(body, written, counts_progress=bool(written), undoable_until=self._undoable_until)]
         if any(MEMORY in table.slots for table in self.tables.values()):
-            body = [host.WithWorkspace(MEMORY, self._program.arena_bytes + _largest(self._scratch_sizes), body)]
+            body = [host.WithWorkspace(MEMORY, self._program.arena_bytes + largest(self._scratch_sizes), body)]
         if any(table.wants_team for table in self.tables.values()):
             body = [host.ReadThreadCount(), *body]
         return body
@@ -162,14 +166,14 @@ class CpuLaunches:
         """
         nested = analysis.walk(step for step, _ in steps)
         emitted = {id(step): self._kernels.emit(step) for step in nested if is_kernel(step)}
-        builder = _TableBuilder(self._program, emitted, self._uninterruptible)
+        builder = _TableBuilder(self._program, emitted, self._uninterruptible, self._kernels.module.machine)
         lengths = builder.add_all(steps)
         work = builder.assembler.work
 
         # Each thread has the same private bytes in every step, which therefore stay in its own cache.
-        private = _largest(kernel.private_bytes for kernel in emitted.values())
+        private = largest(kernel.private_bytes for kernel in emitted.values())
         all_private = private * (host.THREADS if launch_table.wants_team(work.shareable) else 1)
-        scratch = all_private + _largest(kernel.shared_bytes for kernel in emitted.values())
+        scratch = all_private + largest(kernel.shared_bytes for kernel in emitted.values())
         private_start: Word = [(SCRATCH, 1)]
         if all(symbol.name in self._input_scalars for symbol in ix.symbols_of(scratch)):
             self._scratch_sizes.append(scratch)
@@ -192,8 +196,11 @@ class CpuLaunches:
 class _TableBuilder:
     """Gives each step of a run its words. Those of the scratch are filled in last, when its size is known."""
 
-    def __init__(self, program: ir.Program, emitted: Mapping[int, EmittedKernel], uninterruptible: set[int]) -> None:
+    def __init__(
+        self, program: ir.Program, emitted: Mapping[int, EmittedKernel], uninterruptible: set[int], on: machine.Machine
+    ) -> None:
         self._program, self._emitted, self._uninterruptible = program, emitted, uninterruptible
+        self._team = on.planned_threads
         self.assembler = Assembler()
         self.exposed: dict[ir.Buffer, None] = {}
         self.shared_start: list[Term] = []
@@ -202,7 +209,7 @@ class _TableBuilder:
 
     def add_all(self, steps: Sequence[tuple[ir.ProgramStep, int]]) -> list[int]:
         """Each step comes with the progress that it undoes. Give the number of the table's steps that each takes."""
-        start, team = len(self.assembler.steps), planned_threads()
+        start, team = len(self.assembler.steps), self._team
         lengths = [self._add(step, undoes) for step, undoes in steps]
         numbers = list(itertools.accumulate(lengths, initial=start))
         for first, shares in find_overlaps([step for step, _ in steps], self._emitted, self._program, team):
@@ -304,5 +311,5 @@ def _expected(sizes: Sequence[ix.Index], strides: Sequence[ix.Index] | None, dty
     return [word_of(each) for each in (*expected, *fixed)]
 
 
-def _largest(sizes: Iterable[ix.Index]) -> ix.Index:
+def largest(sizes: Iterable[ix.Index]) -> ix.Index:
     return functools.reduce(ix.maximum, dict.fromkeys([0, *sizes]))

@@ -29,7 +29,6 @@ from firesteel.loops.ir.index import Index, at_most, product
 from firesteel.loops.ir.sorting import Sort
 from firesteel.loops.ir.target import DotProduct, GemmThresholds, IntegerDot, ReductionSplit, SplitK, Target
 from firesteel.options import Options
-from firesteel.platform import planned_threads
 from firesteel.support.records import record
 from firesteel.targets.cpu.band_fusion import fuse_bands
 from firesteel.targets.cpu.compile import compile_program
@@ -126,7 +125,8 @@ def _split_k(threads: int) -> SplitK:
 
 def describe(machine: Machine | None = None) -> CpuTarget:
     """Describe `machine`, or the current one. The cache budgets are fixed, and do not follow its own caches."""
-    machine, threads = machine or machines.current(), planned_threads()
+    machine = machine or machines.current()
+    threads = machine.planned_threads
     dots = [each for each in Microkernel.all_on(machine) if each.kr > 1]
     floats = [each for each in dots if each.left.is_floating_point]
     integers = [each for each in dots if not each.left.is_floating_point]

@@ -20,7 +20,6 @@ from firesteel.llvm.ssa import IntValue, PointerValue, SSAValue
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.options import Options
-from firesteel.platform import planned_threads
 from firesteel.targets.cpu.executor import team
 from firesteel.targets.cpu.executor.team import FIRST_ARGUMENT, FIRST_THREAD, PRIVATE, PRIVATE_STRIDE, SHARED
 
@@ -136,7 +135,7 @@ class KernelBuilder(IRBuilder):
     @property
     def has_large_team(self) -> bool:
         """Whether the code is meant for many threads. It must be right for any number."""
-        return not self.is_alone and planned_threads() >= LARGE_TEAM
+        return not self.is_alone and self.machine.planned_threads >= LARGE_TEAM
 
     def call_alone(self, kernel: str, shared: PointerValue, private: PointerValue, words: Sequence[SSAValue]) -> None:
         """Call another kernel as a whole team of one, with this scratch, and with its arguments as `words`."""

@@ -17,7 +17,6 @@ from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.axes import axes_of
 from firesteel.loops.ir.contraction import Matmul
 from firesteel.loops.ir.rewrite import map_steps, substituted
-from firesteel.platform import planned_threads
 from firesteel.targets.cpu.executor.launch_table import WORK_FOR_A_TEAM
 from firesteel.targets.cpu.gemm.emitter import WEIGHT_READ_COST
 from firesteel.targets.cpu.recurrences import interchanged
@@ -40,7 +39,7 @@ def schedule_loops(program: ir.Program, machine: Machine) -> ir.Program:
         nonlocal end
         if not isinstance(step, ir.Loop) or ix.at_most(step.count, 1):
             return step
-        loop = interchanged(step) or _in_parts(step, machine, planned_threads()) or step
+        loop = interchanged(step) or _in_parts(step, machine, machine.planned_threads) or step
         if loop.part and loop.part.extent != 1:  # threads are at different steps, so no temporaries may share a slot
             taken = set()
             for buffer in (each for each in dict.fromkeys(analysis.writes(loop)) if each.name in offsets):

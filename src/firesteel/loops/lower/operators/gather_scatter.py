@@ -276,7 +276,7 @@ def isin(cx: Context, x: Lazy, others: Lazy, *, assume_unique: bool = False, inv
     require(torch.bool not in (x.dtype, others.dtype), Reason.IS_BOOL)
     require(x.rank, Reason.NO_AXES)
     require(not assume_unique, "with assume_unique, eager's answer for repeated values depends on its algorithm")
-    require(cx.count(others.sizes) <= MAX_COMPARED, "sorting is faster for so many values")
+    cx.prefer_aten_if(cx.count(others.sizes) > MAX_COMPARED, "sorting is faster for so many values")
     found = cx.fold("or", x.sizes, others.sizes, lambda at, step: x.at(at).to(dtype).eq(others.at(step).to(dtype)))
     return cx.pointwise(Term.__invert__, found) if invert else found
 

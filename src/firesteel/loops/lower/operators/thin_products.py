@@ -37,5 +37,6 @@ def thin_product(cx: Context, left: Lazy, right: Lazy) -> Lazy | None:
     is_tiny = left.rank == 2 and all(
         at_most(2, side) and at_most(side, limits.tiny_columns) for side in (rows, columns)
     )
-    require(not is_tiny or cx.target.fits_cache(cx.count(left.sizes)), "ATen is faster for so long a sum into so few")
+    is_slow = is_tiny and not cx.target.fits_cache(cx.count(left.sizes))
+    cx.prefer_aten_if(is_slow, "ATen is faster for so long a sum into so few")
     return None

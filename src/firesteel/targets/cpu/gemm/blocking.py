@@ -12,8 +12,7 @@ import torch
 from firesteel.llvm.machine import Machine
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.contraction import Axes, Axis
-from firesteel.platform import planned_threads
-from firesteel.targets.cpu.gemm.microkernel import STRIP, Microkernel
+from firesteel.targets.cpu.gemm.microkernel import STRIP, Microkernel, RegisterBlocking
 from firesteel.targets.cpu.gemm.packing import PackedLayout
 from firesteel.targets.cpu.gemm.primitives import balanced, capped, round_up, static
 from firesteel.targets.cpu.kernel import LARGE_TEAM
@@ -90,22 +89,42 @@ class GemmPlan:
         self.packs_left = self.is_matrix and (self.k_axis.left != 1 or self.left != self.microkernel.left)
         self.known_rows = self.rows if isinstance(self.rows, int) and not self.axes.experts else None
         vectors = self.config.nr_vectors or (self._vectors_for_codes() if self.axes.codes else 0)
-        self.registers = self.microkernel.blocking(self.machine, self.known_rows, self.columns, vectors)
+        self.registers = self.register_blocking(self.known_rows, vectors)
         self.blocks = self._cache_blocking()
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the packed operand also serves other machines and other rows, on which its layout must not depend."""
+        return self.is_prepacked and self.machine.packs_as is not None
+
+    @property
+    def packer(self) -> Machine:
+        """The machine that the packed layout suits."""
+        return self.is_prepacked and self.machine.packs_as or self.machine
+
+    def register_blocking(self, rows: int | None, vectors: int = 0) -> RegisterBlocking:
+        """A machine with narrower tiles than the packer's takes several passes over each panel."""
+        microkernel, machine = self.microkernel, self.machine
+        if not self.is_shared:
+            return microkernel.blocking(machine, rows, self.columns, vectors)
+        panel = microkernel.blocking(self.packer, None, self.columns, vectors)
+        fitting = min(microkernel.nr_vectors(machine), panel.nr // machine.lanes(microkernel.accumulator))
+        own = microkernel.blocking(machine, rows, self.columns, fitting)
+        return own._replace(passes=panel.nr // own.nr)
 
     @property
     def packed_layout(self) -> PackedLayout:
         """The layout of a prepacked right operand. Codes stay narrow, and theirs does not depend on the rows."""
         layout, codes = self.registers.layout._replace(kc=self.blocks.largest.kc), self.axes.codes
         if codes is None:
-            return layout
+            return layout._replace(dtype=self.right) if self.is_shared else layout  # which keeps 16-bit weights small
         is_unsigned = codes.offset or codes.bits == 4
         return layout._replace(dtype=torch.uint8 if is_unsigned else torch.int8, codes_per_element=8 // codes.bits)
 
     def _vectors_for_codes(self) -> int:
         """Threads share a GEMV by whole panels, so a narrower one is better if it makes their number even."""
-        widest = self.microkernel.nr_vectors(self.machine)
-        lanes = self.machine.lanes(self.microkernel.accumulator)
+        widest = self.microkernel.nr_vectors(self.packer)
+        lanes = self.packer.lanes(self.microkernel.accumulator)
         choices = range(widest, MIN_NR_VECTORS - 1, -1) if self.is_matrix else ()
         return next((each for each in choices if divides(2 * each * lanes, self.columns)), widest)
 
@@ -121,7 +140,7 @@ class GemmPlan:
         room = budget // self.microkernel.right.itemsize
         if self.config.kc:
             many = few = self._block_size(self.config.kc * self.config.nc, self.config.nc, widens=False)
-        elif self.packs_left:
+        elif self.packs_left and not self.is_shared:
             shallow = SHALLOW_KC * capped(self.columns, NC_LEFT_PACKED)
             many = few = self._block_size(min(room, shallow) if self._has_small_shares() else room, NC_LEFT_PACKED)
         elif self.axes.column.right == 1 and not self.is_prepacked:
@@ -130,7 +149,9 @@ class GemmPlan:
         else:
             many = self._block_size(room, NC_MANY_ROWS)
             few = self._block_size(room, max(NC_FEW_ROWS, self.registers.nr), widens=False)
-        if self.is_prepacked and (self.known_rows is None or self.axes.codes):  # the layout has one KC
+        if self.is_prepacked and (
+            self.known_rows is None or self.axes.codes or self.is_shared
+        ):  # the layout has one KC
             few = few._replace(kc=many.kc)
         if self.known_rows is not None:
             many = few = many if self.known_rows >= MANY_ROWS else few
@@ -140,14 +161,14 @@ class GemmPlan:
 
     def _has_small_shares(self) -> bool:
         """Whether it is like a weight's gradient, of which each thread of a large team gets little."""
-        threads, is_transposed = planned_threads(), self.k_axis.left != 1 and self.microkernel.kr == 1
+        threads, is_transposed = self.machine.planned_threads, self.k_axis.left != 1 and self.microkernel.kr == 1
         results = self.batch * self.rows * self.columns
         return is_transposed and threads >= LARGE_TEAM and ix.at_most(results, threads * SMALL_SHARE)
 
     def _block_size(self, room: int, nc: int, widens: bool = True) -> BlockSize:
         """The deepest block of `room` elements at this NC. With `widens`, a shallow sum gives more columns."""
         depth, nr = self.k_axis.extent, self.registers.nr
-        grain, deepest = self.registers.lanes * self.microkernel.kr, MAX_KC
+        grain, deepest = self.packer.lanes(self.microkernel.accumulator) * self.microkernel.kr, MAX_KC
         if codes := self.axes.codes:
             grain, deepest = math.lcm(grain, codes.group or 1), MAX_KC * self.microkernel.kr
         kc = max(min(room // capped(self.columns, nc), deepest) // self.taps // grain, 1) * grain

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import bfloat16, float32, float64, int8, int16, int32, uint8
 
-from firesteel.llvm.dot_products import neon_dot, vdpbf16ps, vpdpbusd, vpmaddubsw, vpmaddwd
+from firesteel.llvm.dot_products import bytes_by_vpmaddwd, neon_dot, vdpbf16ps, vpdpbusd, vpmaddubsw, vpmaddwd
 from firesteel.llvm.ir_builder import IRBuilder, fixed, outlined
 from firesteel.llvm.machine import Machine
 from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue, Variable, may_be_ragged
@@ -53,7 +53,9 @@ class Microkernel:
 
     @staticmethod
     def all_on(machine: Machine) -> list[Microkernel]:
-        return [each for each in MICROKERNELS if machine.features.issuperset(each.features)]
+        rows = [each for each in MICROKERNELS if machine.features.issuperset(each.features)]
+        lacks_vnni = machine.packs_as and "avx512vnni" in machine.packs_as.features - machine.features
+        return rows + _VNNI_STAND_INS if lacks_vnni else rows
 
     @staticmethod
     def all_for(
@@ -112,6 +114,11 @@ MICROKERNELS = [
     Microkernel("sdot", ("dotprod",), int8, int8, int32, 4, _widest, neon_dot),
     Microkernel("udot", ("dotprod",), uint8, uint8, int32, 4, _widest, neon_dot),
 ]
+# For codes that were packed for VNNI, on a machine that lacks it.
+_VNNI_STAND_INS = [
+    Microkernel("vpmaddwd x2", ("avx2",), *each, int32, 4, _widest, bytes_by_vpmaddwd, temporaries=5)
+    for each in _MIXED_SIGNS
+]
 
 
 class RegisterBlocking(NamedTuple):
@@ -123,14 +130,19 @@ class RegisterBlocking(NamedTuple):
     vectors: int
     edges: tuple[int, ...]  # the vectors of the narrower tiles for the last columns, widest first
     streamed: PackedLayout | None = None  # if the panels come straight from memory, and are decoded in registers
+    passes: int = 1  # the tiles that lie side by side in one panel
 
     @property
     def mr(self) -> int:
         return self.heights[0]
 
     @property
-    def nr(self) -> int:
+    def tile_columns(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def nr(self) -> int:
+        return self.tile_columns * self.passes
 
     @property
     def layout(self) -> PackedLayout:
@@ -171,8 +183,8 @@ class Groups(NamedTuple):
     left_scales: Matrix | None
     left_sums: Matrix | None
 
-    def at(self, row: IntValue, panel: IntValue, group: IntValue = 0) -> Groups:
-        right = [each and each.at(panel, group) for each in (self.scales, self.zeros)]
+    def at(self, row: IntValue, tile: IntValue, group: IntValue = 0, passes: int = 1) -> Groups:
+        right = [each and each.tile(tile, passes).at(0, group) for each in (self.scales, self.zeros)]
         left = [each and each.at(row, group) for each in (self.left_scales, self.left_sums)]
         return Groups._make([fixed(self.steps), fixed(self.offset), *right, *left])
 
@@ -219,32 +231,33 @@ class BlockGemm(NamedTuple):
 @outlined
 def _macrokernel(b: IRBuilder, block: BlockGemm, *, blocking: RegisterBlocking) -> None:
     """Cover a block with microkernel calls: the whole panels, and then the narrower one at the edge."""
-    microkernel = blocking.microkernel
+    microkernel, passes, width = blocking.microkernel, blocking.passes, blocking.tile_columns
+    emit_tiles = partial(_microkernel, b, microkernel=microkernel, layout=blocking.streamed, passes=passes)
 
     def down_the_rows(first: IntValue, panels: IntValue, vectors: int, heights: tuple[int, ...]) -> None:
-        right = block.right.at(first)
+        right = block.right.tile(first, passes)
         done = b.variable(0)
         with b.repeat_while(lambda: done.value < block.rows):
             row = done.value
             left = block.left if block.indirection else block.left.at(row)
-            out = block.out.at(row, first * blocking.nr)
+            out = block.out.at(row, first * width)
             indirection = block.indirection and block.indirection.from_row(row)
-            groups = block.groups and block.groups.at(row, first)
+            groups = block.groups and block.groups.at(row, first, passes=passes)
             rest = block._replace(left=left, right=right, out=out, columns=panels, indirection=indirection)
 
             def run(mr: int) -> None:
                 tiles = rest._replace(rows=block.rows - row, groups=groups)._specialized()
-                _microkernel(b, tiles, microkernel=microkernel, mr=mr, vectors=vectors, layout=blocking.streamed)
+                emit_tiles(tiles, mr=mr, vectors=vectors)
                 done.value = row + mr
 
             b.first_that_holds([(_fits(mr, heights[0], block.rows - row), partial(run, mr)) for mr in heights[::-1]])
 
     edge_columns = max(blocking.edges, default=0) * blocking.lanes
-    whole = b.divide(block.columns + (blocking.nr - 1 - edge_columns), blocking.nr)
+    whole = b.divide(block.columns + (width - 1 - edge_columns), width)
     with b.when(whole > 0):
         down_the_rows(0, whole, blocking.vectors, blocking.heights)
     if blocking.edges:
-        rest = block.columns - whole * blocking.nr
+        rest = block.columns - whole * width
         edge = lambda vectors: partial(down_the_rows, whole, 1, vectors, (blocking.mr,))
         with b.when(rest > 0):
             b.first_that_holds([(rest <= each * blocking.lanes, edge(each)) for each in blocking.edges[::-1]])
@@ -260,7 +273,14 @@ def _fits(height: int, mr: int, remaining: SSAValue) -> SSAValue:
 
 @outlined
 def _microkernel(
-    b: IRBuilder, tiles: BlockGemm, *, microkernel: Microkernel, mr: int, vectors: int, layout: PackedLayout | None
+    b: IRBuilder,
+    tiles: BlockGemm,
+    *,
+    microkernel: Microkernel,
+    mr: int,
+    vectors: int,
+    layout: PackedLayout | None,
+    passes: int,
 ) -> None:
     """Compute one row of tiles, whose number is `tiles.columns`. Their rows stay in L1 as the panels pass through.
 
@@ -324,7 +344,7 @@ def _microkernel(
         return sums
 
     with b.loop(0, count, runs=True) as tile:
-        panel = right.at(tile)
+        panel = right.tile(tile, passes)
         prefetch = prefetcher.take(panel.start) if prefetcher else None
         corner = out.at(0, tile * (vectors * lanes))
         addresses = lambda: [corner.row(row) + v * lanes for row in range(mr) for v in range(vectors)]
@@ -333,7 +353,7 @@ def _microkernel(
                 for address in addresses():
                     b.store(address, b.value(0, float32, lanes))
             with b.loop(0, steps // groups.steps, runs=True) as group:
-                groups.at(0, tile, group).add(b, summed(group * groups.steps, groups.steps), picks, corner)
+                groups.at(0, tile, group, passes).add(b, summed(group * groups.steps, groups.steps), picks, corner)
         else:
             results = list(zip(itertools.chain(*summed(0, steps)), addresses()))
             with b.when(accumulate):  # each block of the sum starts from zero, which keeps a long sum accurate

@@ -125,6 +125,12 @@ class Panels(NamedTuple):
     def at(self, panel: IntValue, step: IntValue = 0) -> Panels:
         return self.skip(panel * self.panel_stride + step * self.step_stride)
 
+    def tile(self, number: IntValue, passes: int) -> Panels:
+        """Go to a tile's columns, where each step of a panel has those of so many tiles."""
+        if passes == 1:
+            return self.at(number)
+        return self.at(number // passes).skip(number % passes * (self.step_stride // passes))
+
     def column(self, column: IntValue, nr: int) -> PointerValue:
         return self.start + (column // nr * self.panel_stride + column % nr)
 

@@ -18,6 +18,7 @@ from firesteel.loops.ir.rewrite import map_steps
 from firesteel.runtime.prologue import HugePages
 from firesteel.targets.cpu.gemm import skinny
 from firesteel.targets.cpu.gemm.algorithms import PlannedGemm, algorithms_for
+from firesteel.targets.cpu.gemm.packed_lookups import PackedTable, look_up_in_panels
 from firesteel.targets.cpu.gemm.packing import PackedLayout
 from firesteel.targets.cpu.gemm.primitives import static
 
@@ -40,6 +41,7 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
     constants = dict(program.constants)
     pages = HugePages()
     packed: dict[tuple[object, ...], tuple[ir.View, PackedLayout]] = {}
+    tables: list[PackedTable] = []
 
     def tensor_of(view: ir.View) -> torch.Tensor:
         base = constants[view.buffer.name]
@@ -67,19 +69,25 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
             unpack = partial(layout.unpack_tensor, sizes=whole.shape, dtype=whole.dtype)
             keep_packed(whole, constants[panels.buffer.name], unpack)
 
+    def offer(source: ir.View, panels: ir.View, layout: PackedLayout) -> None:
+        if machine.packs_as and (rows := tensor_of(source).mT).is_contiguous() and panels.sizes[0] == 1:
+            tables.append(PackedTable(rows.flatten(0, -2), panels.buffer, layout))
+
     def scale_panels(view: ir.View, nr: int) -> ir.View:
         if (key := (view, nr)) not in packed:
             layout = PackedLayout(view.buffer.dtype, 1, nr)
             sizes = -1, 1, *map(static, view.sizes[-2:])
             packed[key] = stored(view, lambda: (layout.pack_tensor(tensor_of(view).reshape(sizes)), layout))
             keep(view, *packed[key])
+            offer(view, *packed[key])
         return packed[key][0]
 
     def prepacked(step: ir.Contract, gemm: PlannedGemm) -> ir.Contract:
         is_quantized = isinstance(gemm.contraction, QuantizedMatmul)
         left, *rights = filter(None, step.operands[: 2 if is_quantized else None])
         is_grouped = isinstance(gemm.contraction, ExpertMatmul | ExpertGradient)  # few rows read the weights in place
-        if is_grouped or not all(map(_is_constant, rights)) or skinny.is_always_gemv(gemm.plan):
+        reads_in_place = skinny.is_always_gemv(gemm.plan) and machine.packs_as is None
+        if is_grouped or reads_in_place or not all(map(_is_constant, rights)):
             return step
         plan = replace(gemm.plan, is_prepacked=True)
         if (prepack := algorithms_for(plan)[-1].prepack) is None:
@@ -88,6 +96,8 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
             packed[key] = stored(rights[0], lambda: prepack(plan, joined(rights)))
             if is_quantized:
                 keep(rights[0], *packed[key])
+            if plan.is_matrix and len(rights) == 1:
+                offer(rights[0], *packed[key])
         whole, layout = packed[key]
         count, size = whole.sizes
         bounds = 0, *plan.axes.siblings, count
@@ -101,6 +111,7 @@ def pack_constants(program: ir.Program, machine: Machine) -> ir.Program:
 
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         program = rewrite_gemms(program, machine, prepacked)
+    program = look_up_in_panels(program, tables)
     read = {buffer.name for buffer in analysis.buffers_in(program.outputs)}
     read.update(buffer.name for step in program.steps for buffer in analysis.reads(step))
     return replace(program, constants={name: tensor for name, tensor in constants.items() if name in read})

@@ -56,7 +56,9 @@ def each_expert(
 
 
 def suits_gemv(plan: GemmPlan) -> bool:
-    return plan.axes.codes is not None and plan.is_prepacked and not plan.packs_left
+    """Float weights are read in place by few rows, unless the packed copy is the only one."""
+    is_only_packed = plan.is_shared or (plan.is_prepacked and plan.axes.codes is not None)
+    return is_only_packed and not plan.packs_left
 
 
 def has_few_rows(plan: GemmPlan, rows: IntValue) -> Condition:

@@ -200,14 +200,14 @@ class WinogradBlocking:
     def __init__(self, plan: GemmPlan) -> None:
         self.scheme = min((F2, F4), key=lambda each: _cost(plan, each))
         self.channels, filters = static(plan.axes.sums[0].extent), static(plan.columns)
-        self.registers = plan.microkernel.blocking(plan.machine, None, filters)
+        self.registers = plan.register_blocking(None)
         channel_bytes = self.scheme.points * WORD.itemsize
         fitting = max(plan.machine.l2 // 2 // (channel_bytes * KC), MIN_FITTING_PATCHES)
         size = static(plan.batch) * self.channels * filters * channel_bytes
         is_reused = size <= MAX_TRANSFORMED_BYTES and _typical_patches(plan, self.scheme.side) > 2 * fitting
         # All filters are transformed before any is used, and not each block when it is needed.
         self.is_whole = plan.is_prepacked or is_reused
-        self.kc = round_up(balanced(self.channels, KC_WHOLE if self.is_whole else KC), self.registers.lanes)
+        self.kc = round_up(balanced(self.channels, KC_WHOLE if self.is_whole else KC), plan.packer.lanes(WORD))
         self.nc = round_up(min(filters, NC_WHOLE) if self.is_whole else 1, self.registers.nr)
         is_nearby = self.is_whole and size <= NEARBY_L2S * plan.machine.l2  # or else more patches must repay the fetch
         affordable = max(MAX_TRANSFORMED_BYTES // (channel_bytes * self.channels), MIN_MC)

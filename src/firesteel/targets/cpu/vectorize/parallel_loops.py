@@ -16,7 +16,6 @@ from firesteel.llvm.ssa import Condition, IntValue, PointerValue
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
-from firesteel.platform import planned_threads
 from firesteel.targets.cpu.kernel import CACHE_LINE, KernelBuilder
 from firesteel.targets.cpu.vectorize import cost_model
 from firesteel.targets.cpu.vectorize.cost_model import LOAD_STRIDES, estimate, exceeds_l2, indirect_symbols
@@ -127,7 +126,7 @@ def _share_loops(
     if not loops:
         return innermost(start, 0, 1)
     extents = [start.scalar_index(ix.extent_of(loop)) for loop in loops]
-    level = _collapsed_level(loops, weight=1 + len(start.kernel.serial_loops) * SMALL_PART)
+    level = _collapsed_level(loops, 1 + len(start.kernel.serial_loops) * SMALL_PART, start.k.machine.planned_threads)
     is_last = level == len(loops) - 1
     unit = step if is_last else 1
     across = (extents[level] + (unit - 1)) // unit
@@ -151,9 +150,9 @@ def _share_loops(
         innermost(start.at(symbols), first, stop)
 
 
-def _collapsed_level(loops: Sequence[ix.Symbol], weight: int) -> int:
+def _collapsed_level(loops: Sequence[ix.Symbol], weight: int, threads: int) -> int:
     """The loops down to this level are collapsed into one range for the threads. Those below stay plain loops."""
-    parts, enough = 1, max(ENOUGH_PARTS, PARTS_PER_THREAD * planned_threads())
+    parts, enough = 1, max(ENOUGH_PARTS, PARTS_PER_THREAD * threads)
     for level, loop in enumerate(loops):
         parts *= loop.extent if isinstance(loop.extent, int) else 1
         below = ix.trip_count(loops[level + 1 :])
