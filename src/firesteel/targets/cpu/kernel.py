@@ -7,7 +7,6 @@ parts. These may run at once or one after another, so none may wait for another.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -22,6 +21,7 @@ from firesteel.loops.ir import index as ix
 from firesteel.options import Options
 from firesteel.targets.cpu.executor import team
 from firesteel.targets.cpu.executor.team import FIRST_ARGUMENT, FIRST_THREAD, PRIVATE, PRIVATE_STRIDE, SHARED
+from firesteel.targets.cpu.indices import emit_index
 
 CACHE_LINE = 64
 LARGE_TEAM = 4  # from which a thread's share is small enough for its edges to count
@@ -67,17 +67,7 @@ class KernelBuilder(IRBuilder):
 
     def index(self, index: ix.Index, lookup: Callable[[ix.Symbol], IntValue] | None = None) -> IntValue:
         """Emit an expression in the program's sizes, or in the ints, scalars and vectors that `lookup` gives."""
-        if isinstance(index, int):
-            return index
-        if isinstance(index, ix.Symbol):
-            return lookup(index) if lookup else self.scalar(index.name)
-        if isinstance(index, ix.Operation):
-            return _operation(self, index, self.index(index.left, lookup), self.index(index.right, lookup))
-        terms = [
-            math.prod(sorted((self.index(atom, lookup) for atom in monomial), key=_outermost_first), start=coefficient)
-            for monomial, coefficient in index.terms
-        ]
-        return sum(sorted(terms, key=_outermost_first))
+        return emit_index(self, index, lookup or (lambda symbol: self.scalar(symbol.name)))
 
     def private(self, dtype: torch.dtype, count: ix.Index) -> PointerValue:
         """Allocate scratch of this thread's own, aligned to a cache line."""
@@ -178,29 +168,3 @@ class KernelBuilder(IRBuilder):
 
 def _whole_lines(size: ix.Index) -> ix.Index:
     return (size + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
-
-
-def _outermost_first(value: IntValue) -> tuple[int, int]:
-    """In this order, LICM hoists the partial results that a loop does not change."""
-    return (0, 0) if isinstance(value, int) else (value.lanes, value.depth)
-
-
-def _operation(b: IRBuilder, operation: ix.Operation, left: IntValue, right: IntValue) -> IntValue:
-    if isinstance(operation, ix.Minimum):
-        return b.min(left, right)
-    if isinstance(operation, ix.Maximum):
-        return b.max(left, right)
-    if isinstance(left, int) and isinstance(right, int):
-        quotient: IntValue = left // (right or 1)
-    elif ix.at_most(0, operation.left) and ix.at_most(0, operation.right):
-        quotient = b.divide(left, right)
-    else:
-        quotient = _floor_divide(b, *b.alike(left, right))
-    return quotient if isinstance(operation, ix.Quotient) else left - quotient * right
-
-
-def _floor_divide(b: IRBuilder, left: SSAValue, right: SSAValue) -> SSAValue:
-    divisor = right if right.number else b.select(right.eq(0), 1, right)
-    truncated = left // divisor
-    inexact = (truncated * divisor).ne(left)
-    return truncated - (inexact & ((left ^ divisor) < 0)).to(left.dtype)

@@ -8,7 +8,6 @@ from firesteel.loops.ir.axes import Indices
 from firesteel.loops.ir.index import at_most
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.construction import contiguous_along, jointly
-from firesteel.loops.lower.rules import require
 from firesteel.loops.lower.stages import Lazy
 from firesteel.loops.lower.term_math import fma
 from firesteel.loops.lower.terms import Term, constant, widened
