@@ -28,7 +28,8 @@ STUBS = {
 R_X86_64_PC32, R_X86_64_PLT32 = 2, 4
 R_AARCH64_PREL32, R_AARCH64_ADR_PREL_PG_HI21, R_AARCH64_JUMP26, R_AARCH64_CALL26 = 261, 275, 282, 283
 # R_AARCH64_{ADD,LDST8,...,LDST128}_ABS_LO12_NC give the target's offset in its page, in units of so many bytes.
-LO12_SCALES = {277: 1, 278: 1, 284: 2, 285: 4, 286: 8, 299: 16}
+R_AARCH64_ADD_ABS_LO12_NC, R_AARCH64_LDST64_ABS_LO12_NC = 277, 286
+LO12_SCALES = {R_AARCH64_ADD_ABS_LO12_NC: 1, 278: 1, 284: 2, 285: 4, R_AARCH64_LDST64_ABS_LO12_NC: 8, 299: 16}
 
 
 class Section(NamedTuple):
@@ -40,7 +41,7 @@ class Section(NamedTuple):
     alignment: int
 
 
-def _relocated(kind: int, word: int, target: int, place: int) -> int:
+def relocated(kind: int, word: int, target: int, place: int) -> int:
     """Give the 32-bit word at `place`, patched to refer to `target`."""
     if kind in (R_X86_64_PC32, R_X86_64_PLT32, R_AARCH64_PREL32):
         return (target - place) & 0xFFFFFFFF
@@ -114,7 +115,7 @@ def link(files: Mapping[str, ObjectFile], exports: Mapping[str, str], routines: 
             for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", file.relocations.get(number, b"")):
                 target, place = place_of(file, file.symbols[symbol]) + addend, start + offset
                 (word,) = struct.unpack_from("<I", code, place)
-                struct.pack_into("<I", code, place, _relocated(kind, word, target, place))
+                struct.pack_into("<I", code, place, relocated(kind, word, target, place))
         return starts[file, number]
 
     places = {public: place_of(files[name], files[name].named[name]) for public, name in exports.items()}

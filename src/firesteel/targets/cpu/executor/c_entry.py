@@ -32,10 +32,13 @@ class CStruct:
         self._fields, self.start = fields, start
 
     def __getitem__(self, name: str) -> SSAValue:
-        return self.start.builder.load(self.start + self._fields.index(name))
+        return self.start.builder.load(self.address(name))
 
     def __setitem__(self, name: str, value: SSAValue) -> None:
-        self.start.builder.store(self.start + self._fields.index(name), value)
+        self.start.builder.store(self.address(name), value)
+
+    def address(self, name: str) -> PointerValue:
+        return self.start + self._fields.index(name)
 
     def pointer(self, name: str, dtype: torch.dtype = int64) -> PointerValue:
         return self.start.builder.at(self[name], dtype)
