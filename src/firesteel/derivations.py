@@ -58,6 +58,18 @@ def content_key(constant: Tensor) -> Key | None:
     return origin.key if (origin := _origin_of(constant)) else None
 
 
+def weights_behind(constant: Tensor) -> list[int]:
+    """Return the positions of the frozen weights that a constant is made from."""
+    pending, seen, found = [origin] if (origin := _origin_of(constant)) else [], set(), []
+    while pending:
+        if isinstance(what := pending.pop().what, Weight):
+            found.append(what.position)
+        elif isinstance(what, _Derived) and what.derivation not in seen:
+            seen.add(what.derivation)
+            pending += reversed(what.derivation.operands)
+    return found
+
+
 def as_literal(tensor: Tensor) -> Tensor:
     """Mark a tensor of our own as one that owes nothing to the weights, and so may be stored."""
     vars(tensor)["is_literal"] = True

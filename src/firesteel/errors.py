@@ -43,6 +43,10 @@ class CompilerError(FiresteelError):
         return self
 
 
+class ExportError(FiresteelError):
+    """A model cannot be exported, or not to that folder. The message lists every cause."""
+
+
 class OptionError(FiresteelError, ValueError):
     """An argument of `compile`, or a setting, has a value that is not valid."""
 

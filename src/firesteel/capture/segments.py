@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import CodeType
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from torch import fx
 
@@ -58,6 +58,9 @@ LABELLED_DEPTH = 16  # of the frames whose locals lend their names to sources in
 RECEIVER = RootSource("target").attribute("__self__")  # of a compiled method
 STEPS_BETWEEN_CHECKS = 64  # of the limits
 
+Attempt = TypeVar("Attempt", bound="TraceAttempt")
+Result = TypeVar("Result")
+
 
 class LaterStages(Protocol):
     """What capture needs of the later stages."""
@@ -77,13 +80,16 @@ class Captured(NamedTuple):
 
 
 def capture(chain: Sequence[Place], inputs: tuple[Any, ...], retrace: RetraceState, backend: LaterStages) -> Captured:
+    return until_done(lambda: TraceAttempt(chain, inputs, retrace, backend), TraceAttempt.captured)
+
+
+def until_done(new_attempt: Callable[[], Attempt], finish: Callable[[Attempt], Result]) -> Result:
+    """Make attempts until one does not ask for another."""
     races = 0
     while True:
-        attempt = TraceAttempt(chain, inputs, retrace, backend)
+        attempt = new_attempt()
         try:
-            segment, env = attempt.run(), attempt.tracer.env
-            opener = partial(write_opener, segment, attempt.parameters, list(env.guards.values()))
-            return Captured(segment, list(env.references.values()), attempt.rehearsal, opener, attempt.shared)
+            return finish(attempt)
         except Restart:
             continue
         except FiresteelError:
@@ -91,7 +97,7 @@ def capture(chain: Sequence[Place], inputs: tuple[Any, ...], retrace: RetraceSta
         except synchronous(Exception) as error:
             if isinstance(error, RACES) and races < MOST_RACES and attempt.is_tracing and not is_only_thread():
                 races += 1
-                retrace.forget_stop()
+                attempt.retrace.forget_stop()
                 continue
             error.add_note(format_stack(attempt.tracer.stack()))
             raise
@@ -112,12 +118,15 @@ def _is_at_boundary(frame: Frame) -> bool:
 class TraceAttempt:
     """One pass of the tracer. One attempt finds a side exit, and the next stops before it, free of its effects."""
 
+    tracer_type = RollingTracer
+    outermost: Callable[..., Any] = staticmethod(invoke)  # the function whose frame a call starts in
+
     def __init__(
         self, chain: Sequence[Place], inputs: tuple[Any, ...], retrace: RetraceState, backend: LaterStages
     ) -> None:
         self.retrace, self.backend = retrace, backend
         self.first_code: CodeType | None = None  # the user's code in which the segment starts
-        self.tracer = RollingTracer(retrace)
+        self.tracer = self.tracer_type(retrace)
         self.parameters = ["frames"] if chain else ["target", "args", "kwargs"]
         self.labels: dict[str, str] = {}  # the user's names for sources
         self.given: dict[Frame, tuple[int, list[Value], Source]] = {}
@@ -134,7 +143,7 @@ class TraceAttempt:
     def _enter_call(self, target: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         known = self.tracer.env.known
         arguments = known(args, RootSource("args"), typed=True), known(kwargs, RootSource("kwargs"), typed=True)
-        frame = self.tracer.inline(invoke, known(target, RootSource("target")), *arguments)
+        frame = self.tracer.inline(self.outermost, known(target, RootSource("target")), *arguments)
         assert isinstance(frame, Frame)
         self.tracer.enter(frame)
 
@@ -165,6 +174,11 @@ class TraceAttempt:
                     self.labels.setdefault(value.source.text, name)
 
     # Tracing
+
+    def captured(self) -> Captured:
+        segment, env = self.run(), self.tracer.env
+        opener = partial(write_opener, segment, self.parameters, list(env.guards.values()))
+        return Captured(segment, list(env.references.values()), self.rehearsal, opener, self.shared)
 
     def run(self) -> Segment:
         try:

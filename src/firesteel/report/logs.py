@@ -71,6 +71,7 @@ _artifacts = {
     "output_code": _LogArtifact("the generated code"),
     "kernel_code": _LogArtifact("the LLVM IR or the Triton source of the kernels"),
     "perf_hints": _LogArtifact("what was left to ATen, and other causes of lost speed"),
+    "export": _LogArtifact("an export's ports, sizes, cases and weights, and how it was checked"),
     "ddp_graphs": _LogArtifact("how a graph is split at gradient buckets"),
     "cudagraphs": _LogArtifact("each CUDA graph that is recorded, or why there is none"),
     "cache": _LogArtifact("hits and misses of the disk cache, with reasons", made_by_compiling=False),

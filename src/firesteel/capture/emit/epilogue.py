@@ -12,6 +12,7 @@ from firesteel.capture.builtins.exceptions import VirtualTraceback
 from firesteel.capture.builtins.operator_dispatch import Address
 from firesteel.capture.bytecode.generator_protocol import Suspension, suspension_of
 from firesteel.capture.bytecode.instructions import Listing
+from firesteel.capture.interpreter.environment import Moment
 from firesteel.capture.interpreter.exits import Rewind, RunEagerly
 from firesteel.capture.interpreter.hash_tables import KnownTable, Table
 from firesteel.capture.interpreter.limits import MAX_NESTING
@@ -36,6 +37,7 @@ class SideEffect(NamedTuple):
 
     statement: str
     rehearsed: str = ""  # the same on a copy, or nothing if a rehearsal leaves it out
+    moment: Moment | None = None  # of the program's write that it replays
 
     def __str__(self) -> str:
         return self.statement
@@ -54,6 +56,7 @@ class EpilogueWriter:
         self._read_again: dict[Source, str] = {}  # after the graph; and what has been worked out from such values
         self._nans: dict[int, Value] = {}
         self.containers_are_replayed = False
+        self.moment: Moment | None = None  # of the write that is being replayed
 
     def read(self, source: Source) -> str:
         return self.reads.setdefault(source, f"kept{len(self.reads)}") if source.operands else source.text
@@ -171,7 +174,7 @@ class EpilogueWriter:
         place = f"({owner},)" if field is None else f"({owner}, {field!a})"
         self.places[place] = None
         statement = (real or template).format(owner, *operands)
-        self.lines.append(SideEffect(statement, template.format(f"copy_of{place}", *operands)))
+        self.lines.append(SideEffect(statement, template.format(f"copy_of{place}", *operands), self.moment))
 
     def replay_writes(self) -> None:
         """Emit the statements that are pending, other than writes to fields."""
@@ -180,7 +183,7 @@ class EpilogueWriter:
         last = {write.target: write for write in writes}
         for write in writes:
             if write.target is None or (last[write.target] is write and type(write.target) is not tuple):
-                self.lines.append(SideEffect(write.statement.format(*map(self.name, write.operands))))
+                self.lines.append(SideEffect(write.statement.format(*map(self.name, write.operands)), "", write.moment))
 
 
 # A segment's rehearsal is its epilogue with each write aimed at a copy, for first-call verification.

@@ -57,6 +57,7 @@ def replay_mutations(writer: EpilogueWriter) -> None:
     pending += [(write.moment, partial(_set_field, writer, write)) for write in fields.values()]
     writer.containers_are_replayed = latest is None
     for moment, emit in sorted(pending, key=lambda each: each[0]):
+        writer.moment = moment
         emit()
         writer.containers_are_replayed |= moment == latest
 

@@ -50,7 +50,7 @@ Writes = Callable[[Lazy], Sequence[StageWrite]]  # given the tensor that they go
 Contribution = tuple[Point, Term]  # what is added to a sum, and where
 
 
-def _evaluate(function: str, args: Sequence[Index]) -> Index:
+def index_function(function: str, args: Sequence[Index]) -> Index:
     """Apply one of sympy's functions, by name."""
     match function, args:
         case "Add", _:
@@ -144,7 +144,7 @@ class SymbolTable:
             if expression.is_Integer:
                 return int(expression)
             args = [self._convert(arg) for arg in expression.args]
-            self._indices[expression] = _evaluate(type(expression).__name__, args)
+            self._indices[expression] = index_function(type(expression).__name__, args)
         return self._indices[expression]
 
 

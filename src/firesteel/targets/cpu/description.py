@@ -77,6 +77,8 @@ class CpuTarget(Target):
         return super().refusal(contraction, operand_sizes)
 
     def prefers_aten(self, dtype: torch.dtype, sizes: Sequence[int], is_constant: bool) -> bool:
+        if not self.has_aten:
+            return False
         compile_untuned = partial(compile_program, options=Options(), target=self.machine)
         return autotune.aten_is_faster(self.machine, dtype, sizes, is_constant, compile_untuned, self.measured)
 

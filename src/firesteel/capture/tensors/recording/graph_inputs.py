@@ -54,6 +54,7 @@ class GraphInputs:
         self.generators: dict[Source, RecordedOp] = {}
         self.symbols: dict[Any, RecordedOp] = {}
         self.indices: dict[Any, RecordedOp] = {}  # the symbols of rolled loops, which no call gives
+        self.formulas: dict[Source, Any] = {}  # the sympy form behind each
         self._numbers: dict[str, RecordedOp] = {}
         self.varying: set[str] = set()  # the sources of symbols, and of other numbers that are sure to change
         self._families: dict[Hashable, Any] = {}
@@ -297,7 +298,8 @@ class GraphInputs:
         if form.is_Relational:
             return BinarySource(self.source_of_expression(form.lhs), form.rel_op, self.source_of_expression(form.rhs))
         formula, symbols = as_template(form)
-        return FormulaSource(formula, tuple(map(self.source_of_expression, symbols)))
+        self.formulas[source := FormulaSource(formula, tuple(map(self.source_of_expression, symbols)))] = form
+        return source
 
 
 def _parameter_names(compiled: torch.nn.Module | None, seen: Sequence[torch.nn.Module]) -> dict[int, list[str]]:

@@ -1,0 +1,84 @@
+"""From a model and an example call to an `ExportedProgram`. Read it top to bottom."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from firesteel.errors import ExportError
+from firesteel.exporting import variants
+from firesteel.exporting.arguments import ExampleCall, Point
+from firesteel.exporting.cases import Case, RefusedError, trace_case
+from firesteel.exporting.coverage import cover
+from firesteel.exporting.program import ExportedProgram
+from firesteel.exporting.signature import Signature
+from firesteel.exporting.survey import survey
+from firesteel.exporting.variants import ExportTarget, Weights
+from firesteel.loops.ir import analysis
+from firesteel.loops.ir.target import Target
+from firesteel.options import Options
+from firesteel.report.journal import Break
+from firesteel.support.interrupts import synchronous
+from firesteel.support.lines import format_stack, line_of
+from firesteel.targets.cpu.executor.thread_pools import ThreadPool
+from firesteel.targets.cpu.standalone.body import UnboundedMemoryError
+
+
+class Built(NamedTuple):
+    program: ExportedProgram
+    signature: Signature
+    cases: Sequence[Case]
+
+
+def build(name: str, call: ExampleCall, options: Options, target: ExportTarget, threads: int, pool: ThreadPool) -> Built:
+    lowering = variants.lowering_target(target, threads, has_dynamic_sizes=bool(call.dimensions))
+    try:
+        cases = _cases(call, options, lowering)
+        signature = Signature(call, cases)
+        ports = *signature.inputs, *signature.outputs, *(each.port for each in signature.states)
+        weights = Weights([each.name for each in ports])
+        machines = variants.machines_for(target, threads, multiplies_codes=variants.multiplies_codes(cases))
+        compiled = tuple(variants.compile_variant(call, cases, signature, weights, each, pool) for each in machines)
+    except synchronous(UnboundedMemoryError):
+        raise _error(name, [Break("the memory that it needs depends on data", "", ())]) from None
+    except synchronous(RefusedError) as refusal:
+        raise _error(name, [*(survey(call, lowering) if refusal.is_cut_short else ()), *refusal.causes]) from None
+    sizes, conditions, states = signature.sizes, signature.conditions, signature.states
+    program = ExportedProgram(
+        name, sizes, conditions, signature.inputs, signature.outputs, states, weights.tensors, compiled, _checks(cases)
+    )
+    return Built(program, signature, cases)
+
+
+def _cases(call: ExampleCall, options: Options, target: Target) -> list[Case]:
+    """A tensor that any case writes is state in all of them, so one that has frozen it is traced again."""
+    state: set[int] = set()
+
+    def trace(point: Point) -> Case:
+        case = trace_case(call, point, options, target, state)
+        state.update(case.written)
+        return case
+
+    while True:
+        cases = cover(call, trace)
+        if all(state.isdisjoint(map(id, case.frozen)) for case in cases):
+            return cases
+
+
+def _checks(cases: Sequence[Case]) -> tuple[str, ...]:
+    steps = (step for case in cases for step in analysis.walk(case.program.steps) if not analysis.blocks(step))
+    checking = (step for step in steps if analysis.may_fail(step) or analysis.calls_in([step]))
+    return tuple(dict.fromkeys(str(line_of(stack)) for step in checking for stack in getattr(step, "stacks") if stack))
+
+
+def _error(name: str, causes: Iterable[Break]) -> ExportError:
+    """A cause that recurs at one line, as in each layer, is listed once."""
+    distinct: dict[object, Break] = {}
+    for cause in causes:
+        distinct.setdefault((cause.reason, line_of(cause.stack) if cause.stack else None), cause)
+    entries = [
+        "\n".join(filter(None, [f"{number}. {why[0].upper()}{why[1:]}.", format_stack(stack), hint and f"  Hint: {hint}"]))
+        for number, (why, hint, stack) in enumerate(distinct.values(), 1)
+    ]
+    count = "one cause" if len(entries) == 1 else f"{len(entries)} causes"
+    return ExportError("\n\n".join([f"{name} cannot be exported, for {count}:", *entries]))
