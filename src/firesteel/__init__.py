@@ -1,8 +1,9 @@
 """A just-in-time compiler for PyTorch programs. Every module whose names are not listed here is private."""
 
-from firesteel.api import compile, explain, reset
+from firesteel.api import compile, explain, export, reset
 from firesteel.errors import (
     CompilerError,
+    ExportError,
     FiresteelError,
     FiresteelWarning,
     GraphBreakError,
@@ -17,6 +18,7 @@ from firesteel.runtime.worker import wait
 
 __all__ = [
     "CompilerError",
+    "ExportError",
     "FiresteelError",
     "FiresteelWarning",
     "GraphBreakError",
@@ -26,6 +28,7 @@ __all__ = [
     "compile_times",
     "disable",
     "explain",
+    "export",
     "graph_break",
     "mark_dynamic",
     "reset",

@@ -1,4 +1,4 @@
-"""`compile`, `reset` and `explain`, and the checking of their arguments."""
+"""`compile`, `reset`, `explain` and `export`, and the checking of their arguments."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ import torch
 
 from firesteel.cache import folder
 from firesteel.compiler import Compiler
-from firesteel.errors import OptionError, environment_flag, warn
+from firesteel.errors import ExportError, OptionError, environment_flag, warn
 from firesteel.options import Options, is_named_by
+from firesteel.process.shield import import_uninterrupted
 from firesteel.report import counters, events, listings, logs
 from firesteel.report.journal import Journal
 from firesteel.runtime import dispatch, worker
@@ -31,6 +32,7 @@ from firesteel.torch_api import names
 from firesteel.torch_api.tracing import is_inductor_option
 
 if TYPE_CHECKING:
+    from firesteel.exporting.summary import Export
     from firesteel.runtime.cpu.timing import KernelTime
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -329,3 +331,57 @@ def explain(model: Callable[..., Any], **settings: Any) -> Callable[..., Explana
         return explanation
 
     return call
+
+
+# `export`: the model as a shared library
+
+EXPORT_OPTIONS = ("dtype", "quantize", "exclude", "passes", "verify", "rtol", "atol")
+MOST_PLANNED_THREADS = 1024
+
+
+def export(
+    model: Callable[..., Any],
+    folder: str | os.PathLike[str],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    target: str | None = None,
+    threads: int = 4,
+    **options: Any,
+) -> Export:
+    """Compile `model(*args, **kwargs)` into a folder that runs from C, or from Python with only NumPy.
+
+    Sizes that `mark_dynamic` has marked stay symbolic. The export is compared with eager before it is put in place.
+
+    Args:
+        target: "linux-x86_64", "linux-aarch64" or "windows-x86_64". None is this machine's.
+        threads: The size of the team that the code is planned for. It runs on any number.
+        options: `dtype`, `quantize`, `exclude`, `passes`, `verify`, `rtol` and `atol`, as `compile` takes them.
+    """
+    _check_callable(model, "export")
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise OptionError(f"folder must be a path, not {folder!r}")
+    args = (args,) if isinstance(args, torch.Tensor) else args
+    if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
+        raise OptionError(
+            f"args must be a tuple and kwargs a dict, not {type(args).__name__} and {type(kwargs).__name__}"
+        )
+    if type(threads) is not int or not 1 <= threads <= MOST_PLANNED_THREADS:
+        raise OptionError(f"threads must be an int from 1 to {MOST_PLANNED_THREADS}, not {threads!r}")
+    for key in options.keys() - {*EXPORT_OPTIONS, *(each for each in ("freeze", "fullgraph") if options.get(each))}:
+        valid = (*EXPORT_OPTIONS, "target", "threads")
+        nearest = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(key, valid, n=1))
+        hint = " Mark the sizes that change with mark_dynamic." if key.startswith("dynamic") else nearest
+        raise OptionError(f"export has no option {key!r}.{hint} The valid ones are {', '.join(valid)}.")
+    if issubclass(type(model), Compiled):
+        model, dispatcher, _ = parts_of(model)  # type: ignore[arg-type]
+        options = {each: getattr(dispatcher.options, each) for each in EXPORT_OPTIONS if each != "verify"} | options
+    checked = _options_from({**options, "freeze": True, "fullgraph": True, "dynamic": False}, None)
+    _check_excluded(model, checked)
+    logs.check_environment()
+    if not _is_supported():
+        raise ExportError("firesteel does not support this Python or this torch, so it cannot export.")
+    import_uninterrupted("firesteel.exporting.export")
+    from firesteel.exporting.export import export as run
+
+    return run(model, name_of(model), folder, (args, dict(kwargs or {})), checked, target, threads)

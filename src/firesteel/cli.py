@@ -6,6 +6,7 @@ import argparse
 import builtins
 import contextlib
 import importlib.machinery
+import importlib.util
 import os
 import pkgutil
 import platform
@@ -17,22 +18,26 @@ import time
 import types
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from firesteel import api, drop_in
 from firesteel.api import Explanation
 from firesteel.cache import folder, store
-from firesteel.errors import FiresteelError, FiresteelWarning, OptionError, environment_flag
+from firesteel.errors import ExportError, FiresteelError, FiresteelWarning, MismatchError, OptionError, environment_flag
+from firesteel.options import DTYPES, QUANTIZE
 from firesteel.platform import current_platform
 from firesteel.report.counters import stats
 from firesteel.report.listings import columns, duration
 from firesteel.support import private_files
 from firesteel.support.lines import is_own
 from firesteel.version import VERSION
+
+DTYPE_NAMED = {str(each).removeprefix("torch."): each for each in DTYPES}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -45,6 +50,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             case "run":
                 settings = {name: getattr(options, name) for name in ("is_module", "report", "background")}
                 return run(options.program, program, **settings)
+            case "export":
+                names = "target", "threads", "quantize", "exclude"
+                settings = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+                return export(options.example, options.folder, dtype=DTYPE_NAMED.get(options.dtype), **settings)
             case "replay":
                 return replay(options.reproducer)
             case "doctor":
@@ -71,6 +80,15 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--report", metavar="FILE", help="write an HTML report there when the script ends")
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     run.add_argument("program", help="the script or module; all that follows is its own arguments")
+    export = command("export", "compile a model into a shared library that needs no Python")
+    example = "script.py:function or module:function, which returns (model, args), (model, kwargs) or all three"
+    export.add_argument("example", help=example)
+    export.add_argument("folder", help="where the export goes. Its name is that of the library and the package")
+    export.add_argument("--dtype", choices=DTYPE_NAMED, help="compute in this type")
+    export.add_argument("--quantize", choices=QUANTIZE, help="multiply integers, with weights of this type")
+    export.add_argument("--exclude", action="append", metavar="LAYER", help="a layer that is not to be quantized")
+    export.add_argument("--target", help="linux-x86_64, linux-aarch64 or windows-x86_64; by default, this machine's")
+    export.add_argument("--threads", type=int, help="the size of the team to plan for; it runs on any number")
     command("doctor", "print versions, processor, threads and cache, and run a self-check")
     command("cache", "describe or empty the disk cache").add_argument("action", choices=["info", "clear"])
     replay = command("replay", "run the reproducer that a mismatch or a compiler fault left")
@@ -146,6 +164,39 @@ def _reported(path: str, title: str) -> Iterator[None]:
                 print(f"firesteel: the report is in {path}", file=sys.stderr)
             except OSError as error:  # the program's own exit code counts for more
                 print(f"firesteel: cannot write the report to {path!r}: {error.strerror}", file=sys.stderr)
+
+
+def export(example: str, folder: str, **options: Any) -> int:
+    """Export what a function of the user's returns. Return 1 if that cannot be done."""
+    place, _, name = example.rpartition(":")
+    if not place or (place.endswith(".py") and not os.path.isfile(place)):
+        raise OptionError(f"{example!r} is not of the form script.py:function or module:function, or has no such file")
+    sys.path.insert(0, os.path.dirname(os.path.realpath(place)) if place.endswith(".py") else os.getcwd())
+    if place.endswith(".py"):
+        spec = importlib.util.spec_from_file_location(Path(place).stem, place)
+    elif (spec := importlib.util.find_spec(place)) is None:
+        raise OptionError(f"there is no module {place!r}")
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(spec.name, module)
+    spec.loader.exec_module(module)
+    if not callable(function := getattr(module, name, None)) or isinstance(function, torch.nn.Module):
+        raise OptionError(f"{place} has no function {name!r} that gives a model and its example")
+    match function():
+        case model, Mapping() as kwargs:
+            args = ()
+        case model, args:
+            kwargs = {}
+        case model, args, kwargs:
+            pass
+        case _:
+            raise OptionError(f"{example} must return (model, args), (model, kwargs) or (model, args, kwargs)")
+    try:
+        print(api.export(model, folder, args, kwargs, **options))
+    except (ExportError, MismatchError, OSError) as error:
+        print(f"firesteel: {error}", file=sys.stderr)
+        return 1
+    return 0
 
 
 def replay(path: str | os.PathLike[str] | None = None) -> int:

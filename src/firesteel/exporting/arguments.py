@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from firesteel.errors import ExportError, OptionError
+from firesteel.exporting.library.abi import MAX_RANK
 from firesteel.exporting.program import LARGEST_SIZE, THREADS
 from firesteel.loops import ir
 from firesteel.marks import mark_dynamic, marked_ranges
@@ -146,6 +147,7 @@ def _check_tensor(name: str, tensor: Tensor) -> None:
     faults = {
         f"is a {type(tensor).__name__}": type(tensor) not in (Tensor, torch.nn.Parameter),
         "is not dense": tensor.layout is not torch.strided or tensor.is_nested,
+        f"has more than {MAX_RANK} dimensions": tensor.ndim > MAX_RANK,
         f"is on {tensor.device}": not tensor.is_cpu,
         f"has the dtype {tensor.dtype}": tensor.dtype not in ir.DTYPES,
     }

@@ -20,7 +20,6 @@ from firesteel.options import Options
 from firesteel.report.journal import Break
 from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import format_stack, line_of
-from firesteel.targets.cpu.executor.thread_pools import ThreadPool
 from firesteel.targets.cpu.standalone.body import UnboundedMemoryError
 
 
@@ -30,7 +29,7 @@ class Built(NamedTuple):
     cases: Sequence[Case]
 
 
-def build(name: str, call: ExampleCall, options: Options, target: ExportTarget, threads: int, pool: ThreadPool) -> Built:
+def build(name: str, call: ExampleCall, options: Options, target: ExportTarget, threads: int) -> Built:
     lowering = variants.lowering_target(target, threads, has_dynamic_sizes=bool(call.dimensions))
     try:
         cases = _cases(call, options, lowering)
@@ -38,16 +37,22 @@ def build(name: str, call: ExampleCall, options: Options, target: ExportTarget, 
         ports = *signature.inputs, *signature.outputs, *(each.port for each in signature.states)
         weights = Weights([each.name for each in ports])
         machines = variants.machines_for(target, threads, multiplies_codes=variants.multiplies_codes(cases))
-        compiled = tuple(variants.compile_variant(call, cases, signature, weights, each, pool) for each in machines)
+        compiled = tuple(variants.compile_variant(call, cases, signature, weights, each) for each in machines)
     except synchronous(UnboundedMemoryError):
         raise _error(name, [Break("the memory that it needs depends on data", "", ())]) from None
     except synchronous(RefusedError) as refusal:
-        raise _error(name, [*(survey(call, lowering) if refusal.is_cut_short else ()), *refusal.causes]) from None
+        raise _error(name, _all_causes(call, lowering, refusal)) from None
     sizes, conditions, states = signature.sizes, signature.conditions, signature.states
     program = ExportedProgram(
         name, sizes, conditions, signature.inputs, signature.outputs, states, weights.tensors, compiled, _checks(cases)
     )
     return Built(program, signature, cases)
+
+
+def _all_causes(call: ExampleCall, target: Target, refusal: RefusedError) -> Sequence[Break]:
+    """Where the model raises, its own error says more than the trace can."""
+    found = survey(call, target) if refusal.is_cut_short else []
+    return found if found and refusal.raises else [*found, *refusal.causes]
 
 
 def _cases(call: ExampleCall, options: Options, target: Target) -> list[Case]:
@@ -68,7 +73,7 @@ def _cases(call: ExampleCall, options: Options, target: Target) -> list[Case]:
 def _checks(cases: Sequence[Case]) -> tuple[str, ...]:
     steps = (step for case in cases for step in analysis.walk(case.program.steps) if not analysis.blocks(step))
     checking = (step for step in steps if analysis.may_fail(step) or analysis.calls_in([step]))
-    return tuple(dict.fromkeys(str(line_of(stack)) for step in checking for stack in getattr(step, "stacks") if stack))
+    return tuple(dict.fromkeys(str(line_of(stack)) for step in checking for stack in step.stacks if stack))
 
 
 def _error(name: str, causes: Iterable[Break]) -> ExportError:
@@ -77,7 +82,9 @@ def _error(name: str, causes: Iterable[Break]) -> ExportError:
     for cause in causes:
         distinct.setdefault((cause.reason, line_of(cause.stack) if cause.stack else None), cause)
     entries = [
-        "\n".join(filter(None, [f"{number}. {why[0].upper()}{why[1:]}.", format_stack(stack), hint and f"  Hint: {hint}"]))
+        "\n".join(
+            filter(None, [f"{number}. {why[0].upper()}{why[1:]}.", format_stack(stack), hint and f"  Hint: {hint}"])
+        )
         for number, (why, hint, stack) in enumerate(distinct.values(), 1)
     ]
     count = "one cause" if len(entries) == 1 else f"{len(entries)} causes"

@@ -93,7 +93,9 @@ class Lowering:
         stack = next(filter(None, map(stack_of, reversed(graph.graph.nodes))), ())
         try:
             if options.backend == "eager":
-                raise UnsupportedError("it writes a tensor that shares its memory with another, or only eager can run it")
+                raise UnsupportedError(
+                    "it writes a tensor that shares its memory with another, or only eager can run it"
+                )
             self.lowered = self._lower(graph, inputs, options)
         except synchronous(UnsupportedError) as error:
             self.causes.append(Break(str(error), "", stack))
@@ -173,7 +175,9 @@ def trace_case(call: ExampleCall, point: Point, options: Options, target: Target
 
 def _case(call: ExampleCall, point: Point, blanks: Sequence[Tensor], whole: WholeCall, lowered: Lowered) -> Case:
     marked = {(id(blank), each.axis): each for blank, given in zip(blanks, call.arguments) for each in given.dimensions}
-    places = {symbol: (id(tensor), axis) for symbol, (tensor, axis) in (whole.sizes.dimensions if whole.sizes else {}).items()}
+    places = {
+        symbol: (id(tensor), axis) for symbol, (tensor, axis) in (whole.sizes.dimensions if whole.sizes else {}).items()
+    }
     symbols = {symbol: marked[place] for symbol, place in places.items() if place in marked}
     domain = DomainBuilder(call.dimensions, point, whole.sizes, symbols)
     for (tensor, axis), dimension in marked.items():
@@ -196,8 +200,12 @@ def _case(call: ExampleCall, point: Point, blanks: Sequence[Tensor], whole: Whol
     shapes += [each.sizes for step in program.steps for each in analysis.writes(step)]
     if any(symbol.name not in sizes for shape in shapes for size in shape for symbol in ix.symbols_of(size)):
         found = (call.stacks[0] for call in analysis.calls_in(program.steps) if call.stacks)
-        raise RefusedError([Break("a size depends on data, or on a loop's turn", "Pad, or use a mask.", next(found, ()))])
+        raise RefusedError(
+            [Break("a size depends on data, or on a loop's turn", "Pad, or use a mask.", next(found, ()))]
+        )
     written = {id(lowered.inputs[at][0]): lowered.inputs[at][0] for at in lowered.written}
     frozen = [lowered.inputs[at][0] for at in lowered.frozen]
     finished = domain.finish()
-    return Case(point, finished, program, arguments, held, written, frozen, sizes, domain.prologue, outputs, whole.names)
+    return Case(
+        point, finished, program, arguments, held, written, frozen, sizes, domain.prologue, outputs, whole.names
+    )

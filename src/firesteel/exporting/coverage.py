@@ -58,7 +58,9 @@ def cover(call: ExampleCall, trace: Trace) -> list[Case]:
 def _first_cases(call: ExampleCall, trace: Trace) -> list[Case]:
     """A size of 1 is traced as a constant, and so says nothing of how the sizes are related."""
     example = trace(call.example)
-    general = {each.name: each.example if each.example > 1 else min(TYPICAL_SIZE, each.high) for each in call.dimensions}
+    general = {
+        each.name: each.example if each.example > 1 else min(TYPICAL_SIZE, each.high) for each in call.dimensions
+    }
     if example.domain.holds(general):
         return [example]
     try:
@@ -78,10 +80,15 @@ def _points(call: ExampleCall, cases: Sequence[Case]) -> Iterator[Point]:
         for count in range(1, len(groups) + 1):
             for chosen in itertools.combinations(range(len(groups)), count):
                 for sizes in itertools.product(*(choices[at] for at in chosen)):
-                    point = {**first.point, **{each.name: size for at, size in zip(chosen, sizes) for each in groups[at]}}
+                    point = {
+                        **first.point,
+                        **{each.name: size for at, size in zip(chosen, sizes) for each in groups[at]},
+                    }
                     point |= {name: value_at(size, point) for name, size in follows.items()}
                     total = sum(math.prod(each.shape_at(point)) * each.example.itemsize for each in call.arguments)
-                    if total <= MOST_BYTES and all(each.low <= point[each.name] <= each.high for each in call.dimensions):
+                    if total <= MOST_BYTES and all(
+                        each.low <= point[each.name] <= each.high for each in call.dimensions
+                    ):
                         yield point
 
 
@@ -102,7 +109,9 @@ def _independent(dimensions: Sequence[Dimension], case: Case, follows: dict[str,
         return case.domain.holds(point | {name: value_at(size, point) for name, size in follows.items()})
 
     is_loose = lambda group: all(may_exceed(each, group) for each in group)
-    return [part for group in _alike(dimensions) for part in ([[each] for each in group] if is_loose(group) else [group])]
+    return [
+        part for group in _alike(dimensions) for part in ([[each] for each in group] if is_loose(group) else [group])
+    ]
 
 
 def _sizes_to_try(group: Sequence[Dimension], cases: Sequence[Case]) -> list[int]:
@@ -111,7 +120,9 @@ def _sizes_to_try(group: Sequence[Dimension], cases: Sequence[Case]) -> list[int
     centres = [case.point[name] + step for case in cases for name in names for step in (-1, 0, 1, 2)]
     centres += [end for case in cases for name in names for end in case.domain.ranges[name]]
     margins = [each.margin for case in cases for each in case.domain.conditions]
-    centres += [n for margin in margins if names & {each.name for each in ix.symbols_of(margin)} for n in _numbers(margin)]
+    centres += [
+        n for margin in margins if names & {each.name for each in ix.symbols_of(margin)} for n in _numbers(margin)
+    ]
     own = cases[0].point[group[0].name]
     sizes = {low, high, 2 * own, *(centre + step for centre in centres for step in (-1, 0, 1))} - {own}
     return sorted(size for size in sizes if low <= size <= high)

@@ -77,7 +77,9 @@ class Signature:
             if size.name in domain.equal:
                 found.append(compare(symbol, "==", self.in_sizes(domain.equal[size.name])))
             else:
-                found += [compare(symbol, ">=", low)] * (low > size.low) + [compare(symbol, "<=", high)] * (high < size.high)
+                found += [compare(symbol, ">=", low)] * (low > size.low) + [compare(symbol, "<=", high)] * (
+                    high < size.high
+                )
         return found + [Condition(self.in_sizes(each.margin), each.text) for each in domain.conditions]
 
     def _union(self, own: Sequence[Sequence[Condition]]) -> tuple[Condition, ...]:
@@ -109,7 +111,9 @@ class Signature:
         for case in self._cases:
             if kinds(case) != kinds(self._cases[0]):
                 reason = f"where {describe(case.point)}, its results differ in their number, rank or dtype"
-                raise RefusedError([Break(reason, "Narrow the range with mark_dynamic, or give `squeeze` its axis.", ())])
+                raise RefusedError(
+                    [Break(reason, "Narrow the range with mark_dynamic, or give `squeeze` its axis.", ())]
+                )
 
     def _output(self, name: str, path: Path) -> Port:
         shapes = [case.shape_of(path) for case in self._cases]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import multiprocessing
 import os
+import traceback
 import warnings
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
@@ -28,7 +29,8 @@ from firesteel.report.journal import Break
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.dispatch import Dispatcher, Site
 from firesteel.runtime.segment import PastCall, Segment
-from firesteel.support.interrupts import suppress
+from firesteel.support.interrupts import suppress, synchronous
+from firesteel.support.lines import UserLine, is_own_file
 
 PATIENCE_SECONDS = 300  # for the next segment
 RECOMPILE_LIMIT = 64
@@ -83,5 +85,11 @@ def _run(call: ExampleCall, target: Target, report: Connection) -> None:
         options = Options(dynamic=False, freeze=True, verify="never", recompile_limit=RECOMPILE_LIMIT)
         dispatcher = Dispatcher("the model", id(call), options, lambda: _Surveyor(options, target, report))
         dispatcher.call(call.model, *call.with_tensors(each.resized(call.example) for each in call.arguments))
+    except synchronous(Exception) as error:
+        frames = (each for each in traceback.extract_tb(error.__traceback__) if not is_own_file(each.filename))
+        stack = tuple(UserLine(each.filename, each.lineno or 0, each.name) for each in frames)
+        report.send(
+            [Break(f"for the example, the model itself raises {type(error).__name__}: {error}".rstrip("."), "", stack)]
+        )
     finally:
         os._exit(0)

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from firesteel.derivations import weights_behind
 from firesteel.errors import OptionError
 from firesteel.exporting.arguments import ExampleCall, UniqueNames
 from firesteel.exporting.cases import Case
-from firesteel.exporting.domains import by_name
+from firesteel.exporting.library.pool import POOL
 from firesteel.exporting.program import BODY, Variant
 from firesteel.exporting.signature import Signature, buffer_of, memory_of
 from firesteel.llvm import machine as machines
@@ -28,7 +27,6 @@ from firesteel.platform import current_platform
 from firesteel.support.trees import map_leaves
 from firesteel.targets.cpu.compile import specialize
 from firesteel.targets.cpu.description import describe
-from firesteel.targets.cpu.executor.thread_pools import ThreadPool
 from firesteel.targets.cpu.standalone.body import INPUTS, OUTPUTS, STATES, WEIGHTS, BoundProgram, Place, compile_body
 from firesteel.torch_api import unsafe
 
@@ -67,7 +65,11 @@ def machines_for(target: ExportTarget, threads: int, *, multiplies_codes: bool) 
 def lowering_target(target: ExportTarget, threads: int, *, has_dynamic_sizes: bool) -> Target:
     """One lowering serves all machines. What it does for few rows would give such a case weights of its own."""
     described = replace(describe(machines_for(target, threads, multiplies_codes=True)[0]), has_aten=False)
-    return replace(described, gemm=replace(described.gemm, sibling_rows=0, split_k=None)) if has_dynamic_sizes else described
+    return (
+        replace(described, gemm=replace(described.gemm, sibling_rows=0, split_k=None))
+        if has_dynamic_sizes
+        else described
+    )
 
 
 def multiplies_codes(cases: Sequence[Case]) -> bool:
@@ -111,7 +113,6 @@ def compile_variant(
     signature: Signature,
     weights: Weights,
     machine: Machine,
-    pool: ThreadPool,
 ) -> Variant:
     inputs = {position: Place(INPUTS, at) for at, position in enumerate(signature.arguments)}
     states = {key: Place(STATES, at) for at, key in enumerate(signature.held)}
@@ -131,4 +132,4 @@ def compile_variant(
         return BoundProgram(program, margin, places, sizes, prologue, copies)
 
     bound = list(map(bind, cases, signature.margins))
-    return Variant(machine, *compile_body(BODY, bound, [each.name for each in signature.sizes], machine, pool))
+    return Variant(machine, *compile_body(BODY, bound, [each.name for each in signature.sizes], machine, POOL))

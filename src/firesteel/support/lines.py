@@ -19,6 +19,11 @@ def is_own(code: CodeType) -> bool:
     return code.co_filename.startswith(_OWN_FOLDER)
 
 
+def is_own_file(file: str) -> bool:
+    """Tell whether a file is firesteel's, or is code that it has generated."""
+    return file.startswith((_OWN_FOLDER, "<firesteel"))
+
+
 class UserLine(NamedTuple):
     """One frame of the user's stack. It prints as `model.py:41 in forward`."""
 

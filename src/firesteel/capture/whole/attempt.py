@@ -59,7 +59,11 @@ def capture_surveyed(
 
     def finish(attempt: _SurveyAttempt) -> tuple[Segment, list[Break]]:
         segment = attempt.run()
-        why = segment.exit and (segment.exit.why or (retrace.stop and _reason_for(retrace.stop)))
+        why = (
+            segment.exit
+            and not isinstance(retrace.stop, exits.WillRaise)
+            and (segment.exit.why or (retrace.stop and _reason_for(retrace.stop)))
+        )
         return segment, [*attempt.effects, *([why] if why else [])]
 
     return until_done(lambda: _SurveyAttempt(chain, inputs, retrace, backend), finish)
@@ -162,7 +166,9 @@ def _name_of(source: Source) -> str:
     steps: list[object] = []
     while source.operands:
         match source:
-            case AttrSource(_, step) | ItemSource(_, LiteralSource(step)) | MethodSource(_, _, (LiteralSource(step), *_)):
+            case (
+                AttrSource(_, step) | ItemSource(_, LiteralSource(step)) | MethodSource(_, _, (LiteralSource(step), *_))
+            ):
                 steps.append(step)
         source = source.operands[min(isinstance(source, CallSource), len(source.operands) - 1)]
     return ".".join(str(step) for step in reversed(steps) if step not in _PLUMBING and not str(step).startswith("__"))

@@ -115,7 +115,10 @@ def _emit_entry(
         bound = each.bound
         addresses: dict[str, Callable[[], SSAValue]] = {
             **{name: functools.partial(address_at, place) for name, place in bound.places.items()},
-            **{name: functools.partial(lambda at: workspace.address + index(at), at) for name, at in each.offsets.items()},
+            **{
+                name: functools.partial(lambda at: workspace.address + index(at), at)
+                for name, at in each.offsets.items()
+            },
         }
         run = lambda entry, slots: _emit_run(b, context, each.launches.tables[entry].encode(offsets).table, slots)
         printer = NativePrinter(b, run, addresses, values)

@@ -50,7 +50,9 @@ def memory_of(program: host.HostProgram) -> dict[str, ix.Index]:
                 needs[name] = ix.maximum(needs.get(name, 0), size)
             case host.Allocate(buffer, is_output=False):
                 needs[buffer.name] = buffer.dense_bytes
-    return {name: (size + ir.ARENA_ALIGNMENT - 1) // ir.ARENA_ALIGNMENT * ir.ARENA_ALIGNMENT for name, size in needs.items()}
+    return {
+        name: (size + ir.ARENA_ALIGNMENT - 1) // ir.ARENA_ALIGNMENT * ir.ARENA_ALIGNMENT for name, size in needs.items()
+    }
 
 
 class NativePrinter:

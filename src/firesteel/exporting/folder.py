@@ -1,0 +1,62 @@
+"""Puts an export in its place whole or not at all, and keeps whatever else the user has there."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from firesteel.errors import ExportError
+from firesteel.exporting.library.files import own_files
+from firesteel.support.interrupts import suppress
+
+
+def check_destination(folder: Path) -> set[str]:
+    """Give the names of the user's own files in a folder that an export may take the place of."""
+    if not os.path.lexists(folder):
+        return set()
+    if not folder.is_dir():
+        raise ExportError(f"{folder} exists and is not a folder. Nothing was written.")
+    if Path.cwd().is_relative_to(folder):
+        raise ExportError(f"{folder} holds the working directory, so it cannot be replaced. Nothing was written.")
+    present, own = set(os.listdir(folder)), own_files(folder)
+    if present and own is None:
+        raise ExportError(f"{folder} is not empty, and is not an export. Nothing was written.")
+    return present - (own or set())
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Give an empty folder to fill. Unless the block raises, that then becomes `folder`."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    beside = Path(tempfile.mkdtemp(prefix=".firesteel-export-", dir=folder.parent))
+    new, old = beside / "new", beside / "old"
+    try:
+        new.mkdir()
+        yield new
+        kept = check_destination(folder)
+        if clashing := sorted(kept & own_files(new)):  # type: ignore[operator]
+            raise ExportError(f"{folder} has {clashing[0]!r}, which is yours, and the new export needs that name.")
+        _replace(folder, new, old, kept)
+    finally:
+        shutil.rmtree(new, ignore_errors=True)
+        with suppress(OSError):  # it stays if anything of the user's is still in it
+            beside.rmdir()
+
+
+def _replace(folder: Path, new: Path, old: Path, kept: set[str]) -> None:
+    try:
+        if folder.exists():
+            shutil.copymode(folder, new)
+            folder.rename(old)
+        new.rename(folder)
+    finally:
+        if old.exists() and new.exists():
+            old.rename(folder)
+        elif old.exists():
+            for name in kept | set(os.listdir(old)) - (own_files(old) or set()):
+                (old / name).rename(folder / name)
+            shutil.rmtree(old, ignore_errors=True)  # Windows keeps a library that is loaded
