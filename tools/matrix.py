@@ -44,7 +44,8 @@ def prepare(pairing: Pairing) -> Path:
         packages = [f"python={pairing.python}", "pip", *[f"pytorch={pairing.torch}=cpu_mkl*"] * pairing.from_conda]
         subprocess.run(["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", *packages], check=True)
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
-    wanted = [f"torch=={pairing.torch}", *project["dependencies"], *project["optional-dependencies"]["test"]]
+    extras = project["optional-dependencies"]
+    wanted = [f"torch=={pairing.torch}", *project["dependencies"], *extras["test"], *extras["examples"]]
     if not stamp.exists() or stamp.read_text().splitlines() != wanted:
         subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *wanted], check=True)
         stamp.write_text("\n".join(wanted))
