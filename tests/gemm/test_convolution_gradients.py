@@ -9,6 +9,7 @@ from torch import nn
 import firesteel
 
 aten = torch.ops.aten
+slow = pytest.mark.slow
 
 
 def forth_and_back(stride, padding, dilation, transposed, extra, groups):
@@ -51,6 +52,50 @@ def test_a_stride_multiplies_no_gap_so_infinity_stays_in_its_window():
     image = random(1, 8, 5, 5)
     image[0, 0, 2, 2] = torch.inf
     check(lambda x, w: torch.conv_transpose2d(x, w, stride=2), image, random(8, 8, 3, 3))
+
+
+BORDERED = {
+    "dense": lambda: nn.Conv2d(8, 8, 3, padding=1),
+    "transposed": lambda: nn.ConvTranspose2d(8, 8, 4, stride=2, padding=1),
+    "depthwise": lambda: nn.Conv2d(8, 8, 3, groups=8),
+    "leftover_pixels": lambda: nn.Conv2d(8, 8, 2, stride=2),
+    "strided": lambda: nn.Conv2d(8, 8, 3, stride=2),
+    "output_padding": lambda: nn.ConvTranspose2d(8, 8, 2, stride=2, output_padding=1),
+    "dilated": lambda: nn.ConvTranspose2d(8, 8, 3, dilation=2, groups=4),
+    "bfloat16": lambda: nn.Conv2d(8, 8, 3).bfloat16(),
+}
+
+
+@pytest.mark.parametrize("name", [*list(BORDERED)[:2], *(pytest.param(n, marks=slow) for n in list(BORDERED)[2:])])
+def test_a_weight_that_is_not_finite_reaches_the_pixels_that_it_does_in_eager(name):
+    torch.manual_seed(0)
+    layer = BORDERED[name]()
+    image = torch.randn(2, 8, 9, 9, dtype=layer.weight.dtype, requires_grad=True)
+
+    def spread(function):
+        result = function(image)
+        return result if layer.transposed else torch.autograd.grad(result, image, torch.ones_like(result))[0]
+
+    firesteel.reset()
+    fast = firesteel.compile(layer, fullgraph=True)
+    torch.testing.assert_close(spread(fast), spread(layer), rtol=0.02, atol=1e-2)
+    assert firesteel.stats()["kernels"] and not firesteel.stats()["reruns"]
+    for value in (torch.inf, torch.nan):
+        layer.weight.data[0, 0, 0, 0] = value
+        torch.testing.assert_close(spread(fast), spread(layer), rtol=0.02, atol=1e-2, equal_nan=True)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_first_call_may_have_such_a_weight(freeze):
+    layer, image = BORDERED["transposed"](), torch.randn(2, 8, 9, 9)
+    layer.weight.data[0, 0, 0, 0] = torch.inf
+    firesteel.reset()
+    fast = firesteel.compile(layer, freeze=freeze)
+    with torch.no_grad():
+        torch.testing.assert_close(fast(image), layer(image), equal_nan=True)
+        layer.weight[0, 0, 0, 0] = 1
+        torch.testing.assert_close(fast(image), layer(image))
+    assert firesteel.stats()["graphs_verified"] == 1 + freeze
 
 
 def test_the_evaluator_agrees_with_eager():

@@ -97,6 +97,27 @@ def test_singular_determinants_need_no_rerun():
     assert reruns() == before
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)])
+def test_a_subnormal_pivot_gives_lapacks_determinant(dtype):
+    torch.manual_seed(0)
+    a, tiny = torch.randn(40, 3, 3, dtype=dtype), torch.finfo(dtype).tiny
+    det = native(lambda a: linalg.det(a), a)
+    one_row, singular = a.clone(), a.clone()
+    one_row[:, 0] *= tiny / 100
+    singular[:, 1] = singular[:, 0] * 3
+    for each in (a * tiny / 1e5, a * tiny / 8, one_row, singular * tiny * 1e3):
+        torch.testing.assert_close(det(each), linalg.det(each), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_first_call_that_is_left_to_eager_is_no_mismatch(breaks):
+    a = torch.tensor([[1.0, 1.0], [1.0, 1 + 2**-23]])
+    firesteel.reset()
+    fast = firesteel.compile(lambda a: (linalg.inv(a), breaks and print(end=""))[0])
+    assert torch.equal(fast(a), linalg.inv(a)) and not firesteel.stats()["graphs_verified"]
+    assert torch.equal(fast(torch.eye(2)), torch.eye(2)) and firesteel.stats()["graphs_verified"]
+
+
 def test_larger_matrices_are_left_to_lapack():
     left = ["aten.linalg_inv_ex.default", "aten._linalg_check_errors.default"]
     compiled(lambda a: linalg.inv(a), (torch.eye(9) * 2,), left=left)

@@ -152,6 +152,31 @@ def test_a_custom_operator_runs_as_often_as_in_eager():
     same(scenario, lambda x, w: twisted(x * 2).square().sum() + w.exp().sum())
 
 
+class Twisted(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, gradient: twisted(gradient))
+
+
+def hooked(x):
+    x.register_hook(twisted)
+    return x
+
+
+@pytest.mark.parametrize("custom", [twisted, Twisted.apply, hooked])
+def test_a_backward_graph_that_fails_a_screen_repeats_no_custom_operator(custom):
+    def scenario(function):
+        x, w = leaves((1, 2, 5), (2, 2, 3))()
+        grad(function(x, w).sum(), x)
+        w.data[0, 0, 0] = torch.inf
+        CALLS.clear()
+        return grad(function(x, w).sum(), x)[0].nan_to_num(7.0), len(CALLS)
+
+    def program(x, w):
+        return custom(torch.conv1d(x, w).clamp(-9, 9) + (torch.compiler.is_compiling() and 0))
+
+    same(scenario, program, fullgraph=False)
+
+
 def two_branches(x, a, b):
     return (x @ a).tanh().sum() + (x.sin() @ b).square().sum()
 

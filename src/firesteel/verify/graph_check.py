@@ -22,6 +22,7 @@ from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import CompiledGraph, Run
 from firesteel.runtime.cpu.binding import has_memory
+from firesteel.runtime.ops.host_support import KernelError
 from firesteel.runtime.recovery import shielded
 from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.runtime.transactions.rollback import Escaping
@@ -257,8 +258,13 @@ class GraphCheck:
         return self._artifact.load({**self._parts, **checked, "run": self._graph.run})
 
 
+def is_left_to_eager(actual: Ending, expected: Ending) -> bool:
+    """Tell whether compiled code was right to fail. A kernel may also refuse values that eager takes."""
+    return isinstance(actual, KernelError) or (isinstance(actual, Exception) and isinstance(expected, Exception))
+
+
 def _error_to_raise(actual: Ending, expected: Ending) -> Exception | None:
     """Return the error of a call that fails through no fault of the compiled code. Plain Python then runs it."""
     if isinstance(actual, Exception):
-        return actual if isinstance(expected, Exception) or is_out_of_memory(actual) else None
+        return actual if is_left_to_eager(actual, expected) or is_out_of_memory(actual) else None
     return expected if isinstance(expected, Warning) else None  # a filter has made it an error

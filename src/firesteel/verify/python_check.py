@@ -33,7 +33,7 @@ from firesteel.support.interrupts import synchronous
 from firesteel.support.source import execute
 from firesteel.torch_api.autograd import has_saved_tensor_hooks, is_ordinary
 from firesteel.torch_api.overrides import subclasses_disabled, tensor_field, with_modes_aside
-from firesteel.verify.graph_check import Ending, GraphCheck
+from firesteel.verify.graph_check import Ending, GraphCheck, is_left_to_eager
 from firesteel.verify.heap import HeapMatcher, ShadowHeap, write_field
 from firesteel.verify.replay import RepeatableCall, RunResult, attempt, run_check
 from firesteel.verify.state import MOST_ATTEMPTS, CheckKind, VerificationState
@@ -227,7 +227,7 @@ class _CheckedCall(FirstCall):
 
     def _graph_failure(self, actual: Ending, expected: Ending) -> _Conclusion | None:
         graph_check = self.check.graph_check
-        if graph_check is None or (isinstance(actual, Exception) and isinstance(expected, Exception)):
+        if graph_check is None or is_left_to_eager(actual, expected):
             return None
         fault = graph_check.find_fault(self.call, self.operands, actual, expected)
         return None if fault is None else _Conclusion(partial(graph_check.failed, fault))

@@ -16,14 +16,14 @@ import torch
 from firesteel.loops.ir import HALVES
 from firesteel.loops.ir.axes import Indices, axes_of, dense, replaced, with_innermost
 from firesteel.loops.ir.contraction import SMALL_GROUPS, Convolution, FilterGradient
-from firesteel.loops.ir.index import Index, divide_exactly, product
+from firesteel.loops.ir.index import Index, at_most, divide_exactly, product
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.matmul import matmul, split_k_parts, widen
 from firesteel.loops.lower.operators.promotion import require_float
 from firesteel.loops.lower.rules import Reason, aten, lowers, require, static
 from firesteel.loops.lower.stages import BufferStage, Computed, Lazy, StageWrite
-from firesteel.loops.lower.terms import Term, constant, holds, mask_of, where, widened
+from firesteel.loops.lower.terms import Term, checked, constant, holds, mask_of, where, widened
 
 MIN_PLANE = 128  # pixels, which fill the columns of a few register tiles
 
@@ -39,6 +39,10 @@ class Sliding(NamedTuple):
     def reach(self, steps: Index) -> Index:
         """The number of pixels that so many steps of the window cover."""
         return (steps - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    def stays_within(self, steps: Index, size: Index) -> bool:
+        """Whether so many steps are sure to cover no padding."""
+        return self.margin <= 0 and at_most(self.reach(steps) - self.margin, size)
 
 
 Slides = Sequence[Sliding]  # for each axis of the image
@@ -214,6 +218,8 @@ def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Slides, groups: 
         for taps, each in zip(longest, slides)
     ]
     padded = padded_for(cx, _as_multiplied(cx, image, weight, reaches, groups), reaches, steps)  # once, for all phases
+    if not all(map(Sliding.stays_within, reaches, steps, image.sizes[2:])):
+        weight = _finite(cx, weight)
 
     def convolved(part: Sequence[Phases]) -> Lazy:
         """Convolve for some phases, giving `[images, groups, *phases, channels, *steps]`."""
@@ -245,6 +251,17 @@ def _transposed(cx: Context, image: Lazy, weight: Lazy, slides: Slides, groups: 
     stage = Computed(room, dtype, with_innermost(room, 1), pinned=True)
     whole = cx.assemble(stage, None, lambda whole: [write(whole, *each) for each in zip(parts, values)])
     return whole.view(sizes, lambda point: (*point[:2], *[place + skip for place, skip in zip(point[2:], skipped)]))
+
+
+def _finite(cx: Context, weight: Lazy) -> Lazy:
+    """Leave a weight that is not finite to eager, which has no border of zeros to multiply it by.
+
+    The check is fused into the copy that reorders the taps.
+    """
+    if isinstance(source := weight.stage, BufferStage) and cx.is_constant(weight):
+        require(bool(cx.constants[source.buffer.name].isfinite().all()), "a weight is not finite")
+        return weight
+    return cx.pointwise(lambda each: checked(each.stored_as(weight.dtype), abs(each) < math.inf), weight)
 
 
 def _phases(slide: Sliding) -> list[Phases]:

@@ -108,6 +108,17 @@ def _is_regular(lower: Matrix, upper: Matrix, *, unit: bool) -> Term:
     return result
 
 
+def _has_normal_pivots(lu: Matrix) -> Term:
+    """Whether no pivot is subnormal, or could be by rounding. LAPACK multiplies by its reciprocal, which overflows."""
+    limits, result = torch.finfo(lu[0][0].dtype), constant(True, torch.bool)
+    for k in range(len(lu) - 1):
+        pivot = abs(lu[k][k])
+        column = sum((abs(row[k]) for row in lu[:k]), pivot)
+        is_noise_normal = column.eq(0) | (column >= limits.tiny / limits.eps**2)
+        result &= (pivot >= limits.tiny / limits.eps) | (pivot.eq(0) & is_noise_normal)
+    return result
+
+
 def _substituted(rows: Matrix, column: Vector, *, upper: bool, unit: bool = False) -> Vector:
     """Solve a triangular system. An upper one is a lower one, backwards."""
     if upper:
@@ -192,8 +203,8 @@ def _factors(cx: Context, a: Lazy, may_be_singular: bool = False) -> Factors:
 
     def compute(batch: Indices) -> Vector:
         lu, pivots = _lu(_matrix(a, batch))
-        verdict = [] if may_be_singular else [_verdict(_is_regular(lu, lu, unit=True), a.dtype)]
-        return [*(each for column in _transposed(lu) for each in column), *pivots, *verdict]
+        is_safe = _has_normal_pivots(lu) if may_be_singular else _is_regular(lu, lu, unit=True)
+        return [*(each for column in _transposed(lu) for each in column), *pivots, _verdict(is_safe, a.dtype)]
 
     packed = _finite(cx, _for_each(cx, a.sizes[:-2], a.rank - 2, compute))
     return Factors(_part(packed, 0, order, order), _part(packed, order**2, order))
