@@ -33,9 +33,9 @@ def constant_of(scalar: Any) -> Any:
     return scalar
 
 
-def hint_of(scalar: Any) -> Any:
-    """Return the value of a symbolic scalar in the call being traced, or None if it depends on data."""
-    return scalar.node.hint
+def hint_of(number: Any) -> Any:
+    """Return the value that a number, symbolic or not, has in the call being traced. None if it depends on data."""
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
 
 
 def statically_known_true(condition: Any) -> bool:

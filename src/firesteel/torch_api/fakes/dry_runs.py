@@ -91,12 +91,12 @@ def corrected_strides(op: Operator, args: Sequence[Any], kwargs: dict[str, Any],
     """
     if _strategy_for(op) is not _elementwise or not isinstance(made, Tensor) or made.ndim < 2:
         return None
-    ones = [constant_of(size) for size in made.shape if _hint(size) == 1]
+    ones = [constant_of(size) for size in made.shape if hint_of(size) == 1]
     if {*map(type, ones)} != {int} or unbacked_scalars((args, kwargs, made)):
         return None
     try:
         with bypassing_modes():
-            args, kwargs = map_leaves(_hint, (args, kwargs), SYMBOLIC)
+            args, kwargs = map_leaves(hint_of, (args, kwargs), SYMBOLIC)
             eager, ours = _run(op, args, kwargs, _miniature), _miniature(made)
     except synchronous(Exception):
         return None
@@ -110,10 +110,6 @@ def corrected_strides(op: Operator, args: Sequence[Any], kwargs: dict[str, Any],
     return [extents[each] for each in eager.strides] if extents.keys() >= set(eager.strides) else None
 
 
-def _hint(number: Any) -> Any:
-    return hint_of(number) if isinstance(number, SYMBOLIC) else number
-
-
 def _broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
     sizes = []
     for column in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
@@ -124,7 +120,7 @@ def _broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
 
 def _miniature(tensor: Tensor) -> TensorSpec:
     """Shrink each size to at most 2. The strides keep their order, their zeros and whether they leave gaps."""
-    layout = TensorSpec(list(map(_hint, tensor.shape)), list(map(_hint, tensor.stride())), tensor.dtype)
+    layout = TensorSpec(list(map(hint_of, tensor.shape)), list(map(hint_of, tensor.stride())), tensor.dtype)
     spread = [size if stride else 1 for size, stride in zip(layout.sizes, layout.strides)]
     packed = _dense(spread, layout).strides
     gap = 1 if all(size == 1 or old == new for size, old, new in zip(spread, layout.strides, packed)) else 2

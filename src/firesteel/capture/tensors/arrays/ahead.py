@@ -143,7 +143,7 @@ class _Evaluation:
         recipe, fake = self.recipes.of.get(array), fake_of(self.tracer, array.fields[TENSOR])
         if recipe is None or self.depth == MOST_CALLS or self.tracer.graph.inputs.cache.aliases(fake).writes:
             raise NotAhead
-        if self.only_if_small and (count if type(count := fake.numel()) is int else hint_of(count) or 0) > SMALL:
+        if self.only_if_small and (hint_of(fake.numel()) or 0) > SMALL:
             raise NotAhead
         if array not in self.seen:
             self.seen.add(array)

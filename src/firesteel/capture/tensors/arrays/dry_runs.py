@@ -30,11 +30,6 @@ from firesteel.torch_api.symbolic import hint_of
 GUESS = 2  # for a size or a number that depends on data; a mask has so many true elements
 
 
-def hint(number: Any) -> Any:
-    """Return the value that a size has in this call, or None if it depends on data."""
-    return number if type(number) in (int, float, bool) else hint_of(number)
-
-
 class DryRun:
     """In `miniature`, each size is cut to 2."""
 
@@ -60,7 +55,7 @@ class DryRun:
 
     def has_shape(self, result: Any, sizes: Sequence[Any]) -> bool:
         """Tell whether the graph's sizes are those of a result, as far as this run can."""
-        ours = [size if size is None or not self.miniature else min(size, 2) for size in map(hint, sizes)]
+        ours = [size if size is None or not self.miniature else min(size, 2) for size in map(hint_of, sizes)]
         theirs = [min(size, 2) if self.miniature else size for size in result.shape]
         return len(ours) == len(theirs) and (self.guesses or all(a in (None, b) for a, b in zip(ours, theirs)))
 
@@ -90,14 +85,14 @@ class DryRun:
         raise GraphBreak(f"NumPy is given a {cls.__name__}", "Convert it with `np.asarray`, or accept the split.")
 
     def _or_guess(self, number: Any, guess: int = GUESS) -> Any:
-        self.guesses |= (known := hint(number)) is None
+        self.guesses |= (known := hint_of(number)) is None
         return guess if known is None else known
 
     def _array_like(self, fake: Any) -> Any:
         dtype = NUMPY_DTYPES[fake.dtype]
         sizes = [min(size, 2) if self.miniature else size for size in map(self._or_guess, fake.shape)]
-        strides = list(map(hint, fake.stride()))
-        if self.miniature or None in strides or None in map(hint, fake.shape):
+        strides = list(map(hint_of, fake.stride()))
+        if self.miniature or None in strides or None in map(hint_of, fake.shape):
             strides = _dense(sizes, range(len(sizes), 0, -1) if None in strides else strides)
         else:
             fake.is_contiguous()  # which guards it, since NumPy may copy only where this is false

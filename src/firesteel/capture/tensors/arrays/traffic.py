@@ -36,7 +36,7 @@ class _Read(set[RecordedOp]):
 
 def size_of(tensor: Tensor) -> int | None:
     """Return the bytes that a tensor has in this call, or None if that depends on data."""
-    count = size if type(size := tensor.numel()) is int else hint_of(size)
+    count = hint_of(tensor.numel())
     return None if count is None else int(count) * tensor.itemsize
 
 

@@ -26,9 +26,8 @@ from firesteel.torch_api.tracing import function_modes_hidden
 LENGTH = 2  # of each sequence, and of a size that depends on data
 
 
-def _hint(number: Any) -> Any:
-    known = number if type(number) in (int, float, bool) else hint_of(number)
-    return LENGTH if known is None else known
+def _or_guess(number: Any) -> Any:
+    return LENGTH if (known := hint_of(number)) is None else known
 
 
 def confirm(tracer: TorchTracer, function: Any, args: Sequence[Value], kwargs: Keywords, result: Value) -> None:
@@ -59,10 +58,10 @@ class _StandIns:
         if is_jagged(tracer, value):
             parts = parts_of(tracer, value)
             fake, offsets = fake_of(tracer, parts.values), self._offsets(parts.offsets)
-            sizes = [*map(_hint, fake.shape)]
-            has_gaps = span(sizes, [*map(_hint, fake.stride())]) > math.prod(sizes)
+            sizes = [*map(_or_guess, fake.shape)]
+            has_gaps = span(sizes, [*map(_or_guess, fake.stride())]) > math.prod(sizes)
             sizes[parts.axis - 1] = LENGTH * (len(offsets) - 1)
-            order = sorted(range(len(sizes)), key=lambda axis: -_hint(fake.stride(axis)))
+            order = sorted(range(len(sizes)), key=lambda axis: -_or_guess(fake.stride(axis)))
             width = sizes[order[-1]]
             sizes[order[-1]] += has_gaps  # which decide whether eager has a kernel
             whole = torch.empty_permuted(sizes, order, dtype=fake.dtype, device=fake.device).zero_()
@@ -70,7 +69,7 @@ class _StandIns:
             return jagged.new_jagged(values, offsets, parts.axis, (LENGTH, LENGTH))
         if issubclass(cls, Tensor):
             fake = fake_of(tracer, value)
-            return torch.zeros(list(map(_hint, fake.shape)), dtype=fake.dtype, device=fake.device)
+            return torch.zeros(list(map(_or_guess, fake.shape)), dtype=fake.dtype, device=fake.device)
         if cls is RaggedSize:
             return jagged.ragged_size(self._offsets(value.fields["offsets"]))
         if issubclass(cls, (tuple, list)):
@@ -78,11 +77,11 @@ class _StandIns:
         if cls is slice:
             return slice(*[self.of(tracer.env.field(value, name)) for name in ("start", "stop", "step")])
         if type(value) is Symbolic:
-            return cls(_hint(value.example))  # type: ignore[call-arg]
+            return cls(_or_guess(value.example))  # type: ignore[call-arg]
         return value.obj if isinstance(value, Concrete) else refuse(f"a {cls.__name__} meets a jagged tensor")
 
     def _offsets(self, value: Value) -> Tensor:
         if (value := self.tracer.env.canonical(value)) not in self.offsets:
             fake = fake_of(self.tracer, value)
-            self.offsets[value] = torch.arange(_hint(fake.shape[0]), dtype=fake.dtype, device=fake.device) * LENGTH
+            self.offsets[value] = torch.arange(_or_guess(fake.shape[0]), dtype=fake.dtype, device=fake.device) * LENGTH
         return self.offsets[value]

@@ -240,8 +240,7 @@ class GraphInputs:
 
     def present_value(self, scalar: Any) -> Any:
         """Return the value of a backed symbolic scalar in the call being traced."""
-        scalar = self.single_row.present_value(scalar)
-        return hint_of(scalar) if isinstance(scalar, SYMBOLIC) else scalar
+        return hint_of(self.single_row.present_value(scalar))
 
     def require_guards_to_hold(self) -> None:
         self.single_row.require_guards_to_hold({symbol: self.all[op].real for symbol, op in self.symbols.items()})

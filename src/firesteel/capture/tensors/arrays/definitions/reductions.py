@@ -32,7 +32,7 @@ MOST_SORTED = 1 << 14  # elements, past which NumPy's own vector sort wins
 
 
 def _is_known_over(count: Any, limit: float) -> bool:
-    return (type(count) is int or hint_of(count) is not None) and bool(count > limit)
+    return hint_of(count) is not None and bool(count > limit)
 
 
 def _require_accuracy(dtype: torch.dtype, terms: Any) -> None:
@@ -41,7 +41,7 @@ def _require_accuracy(dtype: torch.dtype, terms: Any) -> None:
 
 
 def _terms_in_a_row(x: Tensor, axes: list[int]) -> Any:
-    strides = [stride if type(stride) is int else hint_of(stride) or math.inf for stride in x.stride()]
+    strides = [math.inf if stride is None else stride for stride in map(hint_of, x.stride())]
     outwards = [axis for axis in sorted(range(x.dim()), key=strides.__getitem__) if _is_known_over(x.shape[axis], 1)]
     return math.prod(x.shape[axis] for axis in itertools.dropwhile(axes.__contains__, outwards) if axis in axes)
 
