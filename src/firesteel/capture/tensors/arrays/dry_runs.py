@@ -20,7 +20,7 @@ from firesteel.capture.tensors.arrays.values import (
     has_elements,
     is_scalar,
 )
-from firesteel.capture.tensors.recording.op_arguments import fake_of
+from firesteel.capture.tensors.recording.op_arguments import fake_of, with_stand_ins
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.process.quiet import capturing_warnings
 from firesteel.support.interrupts import synchronous
@@ -60,6 +60,9 @@ class DryRun:
         return len(ours) == len(theirs) and (self.guesses or all(a in (None, b) for a, b in zip(ours, theirs)))
 
     def stand_in(self, value: Value) -> Any:
+        return with_stand_ins(self.tracer, self._leaf, value)
+
+    def _leaf(self, value: Value) -> Any:
         tracer, env = self.tracer, self.tracer.env
         cls = env.type_of(value)
         if has_elements(tracer, value):
@@ -70,10 +73,6 @@ class DryRun:
                     array = numpy.flip(array, tracer.constant(fields[REVERSED]))
                 self.arrays[value] = array[()] if is_scalar(tracer, value) else array
             return self.arrays[value]
-        if issubclass(cls, (tuple, list)):
-            return (list if cls is list else tuple)(map(self.stand_in, tracer.items(value).all()))
-        if cls is slice:
-            return slice(*[self.stand_in(env.field(value, name)) for name in ("start", "stop", "step")])
         if type(value) is Symbolic and is_plain(cls):
             return cls(self._or_guess(value.example, 0 if cls is bool else 1))  # type: ignore[call-arg]
         if issubclass(cls, numpy.dtype):

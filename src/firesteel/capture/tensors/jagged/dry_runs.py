@@ -13,7 +13,7 @@ from firesteel.capture.interpreter.exits import WillRaise
 from firesteel.capture.interpreter.tracer import Keywords
 from firesteel.capture.interpreter.values import Concrete, Symbolic, Value
 from firesteel.capture.tensors.jagged.values import RaggedSize, is_jagged, parts_of, refuse
-from firesteel.capture.tensors.recording.op_arguments import fake_of
+from firesteel.capture.tensors.recording.op_arguments import fake_of, with_stand_ins
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.process.quiet import quiet
 from firesteel.support.interrupts import synchronous
@@ -54,6 +54,9 @@ class _StandIns:
         self.offsets: dict[Value, Tensor] = {}
 
     def of(self, value: Value) -> Any:
+        return with_stand_ins(self.tracer, self._leaf, value)
+
+    def _leaf(self, value: Value) -> Any:
         tracer, cls = self.tracer, self.tracer.env.type_of(value)
         if is_jagged(tracer, value):
             parts = parts_of(tracer, value)
@@ -72,10 +75,6 @@ class _StandIns:
             return torch.zeros(list(map(_or_guess, fake.shape)), dtype=fake.dtype, device=fake.device)
         if cls is RaggedSize:
             return jagged.ragged_size(self._offsets(value.fields["offsets"]))
-        if issubclass(cls, (tuple, list)):
-            return (list if cls is list else tuple)(map(self.of, tracer.items(value).all()))
-        if cls is slice:
-            return slice(*[self.of(tracer.env.field(value, name)) for name in ("start", "stop", "step")])
         if type(value) is Symbolic:
             return cls(_or_guess(value.example))  # type: ignore[call-arg]
         return value.obj if isinstance(value, Concrete) else refuse(f"a {cls.__name__} meets a jagged tensor")

@@ -2,7 +2,8 @@
 
 import enum
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -259,3 +260,13 @@ def _width(tracer: TorchTracer, item: Value) -> Any:
     if cls is list:
         return 1 if all(tracer.env.type_of(each) is int for each in tracer.items(item).all()) else None
     return {int: 1, slice: 1, type(None): 0, type(...): ...}.get(cls)
+
+
+def with_stand_ins(tracer: TorchTracer, stand_in: Callable[[Value], Any], value: Value) -> Any:
+    """Make a real argument for a dry run: its tuples, lists and slices, around a `stand_in` for each other value."""
+    cls, inner = tracer.env.type_of(value), partial(with_stand_ins, tracer, stand_in)
+    if issubclass(cls, (tuple, list)):
+        return (list if cls is list else tuple)(map(inner, tracer.items(value).all()))
+    if cls is slice:
+        return slice(*[inner(tracer.env.field(value, name)) for name in ("start", "stop", "step")])
+    return stand_in(value)
