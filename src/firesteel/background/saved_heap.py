@@ -36,6 +36,13 @@ _VIEWS = [getattr(base, name) for base in (dict, OrderedDict) for name in ("keys
 _MAPPING_ITERATORS = {type(iter(view(OrderedDict()))) for view in _VIEWS}
 
 
+class _Layout(NamedTuple):
+    sizes: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
 class _State(NamedTuple):
     entries: Entries  # of a container
     fields: Entries  # slots, and `__dict__`
@@ -55,7 +62,7 @@ class SavedHeap:
     def __init__(self, root: object) -> None:
         self._root = root
         self._states: dict[int, tuple[Any, _State]] = {}
-        self._tensors: dict[int, tuple[Tensor, Hashable, bool]] = {}
+        self._tensors: dict[int, tuple[Tensor, _Layout]] = {}
         self._iterators: dict[int, Iterator[Any]] = {}  # a twin of each, which nobody advances
         self._holders: defaultdict[int, list[int]] = defaultdict(list)
         self.copies: dict[int, Tensor] = {}  # of the tensors, once `copy_tensors` has made them
@@ -77,7 +84,7 @@ class SavedHeap:
             return id(cls), obj
         if issubclass(cls, Tensor):
             if is_ordinary(obj) and obj.layout == torch.strided and not obj.is_nested and has_memory(obj):
-                self._tensors[id(obj)] = obj, (layout := _layout_of(obj)), obj.requires_grad
+                self._tensors[id(obj)] = obj, (layout := _layout_of(obj))
                 return layout
         elif _is_lent_array(obj):
             self.has_lent_memory = True
@@ -89,7 +96,7 @@ class SavedHeap:
         return id(cls)
 
     def _copied(self) -> dict[int, Tensor]:
-        tensors = {key: tensor for key, (tensor, _, _) in self._tensors.items() if tensor.is_cpu}
+        tensors = {key: tensor for key, (tensor, _) in self._tensors.items() if tensor.is_cpu}
         return {key: tensor for key, tensor in tensors.items() if not isinstance(tensor, torch.nn.Parameter)}
 
     def tensor_bytes(self) -> int:
@@ -103,9 +110,9 @@ class SavedHeap:
     def restored(self) -> Any:
         """Return the root as it was. What has changed since is made anew, and so is all that holds such an object."""
         made: dict[int, Any] = dict(self._iterators)
-        for key, (tensor, layout, requires_grad) in self._tensors.items():
+        for key, (tensor, layout) in self._tensors.items():
             if key in self.copies and _layout_of(tensor) != layout:
-                made[key] = self.copies[key].requires_grad_(requires_grad)
+                made[key] = self.copies[key].requires_grad_(layout.requires_grad)
                 vars(made[key]).update(vars(tensor))
         changed = [key for key, (obj, state) in self._states.items() if _has_changed(obj, state)]
         stale = self._with_holders([*made, *changed]) - made.keys()
@@ -137,8 +144,8 @@ class SavedHeap:
         return found
 
 
-def _layout_of(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+def _layout_of(tensor: Tensor) -> _Layout:
+    return _Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad)
 
 
 def _is_lent_array(obj: Any) -> bool:
