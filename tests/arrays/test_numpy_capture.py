@@ -336,3 +336,19 @@ def test_segments_are_stored(group):
 def test_firesteel_runs_without_numpy():
     code = "import torch, firesteel; firesteel.compile(torch.sin)(torch.ones(3))"
     subprocess.run([sys.executable, "-c", f"import sys; sys.modules['numpy'] = None; {code}"], check=True)
+
+
+def test_the_models_are_imported_only_for_a_program_that_meets_numpy():
+    code = """if True:
+        import sys, numpy, torch, firesteel
+        from firesteel.capture.interpreter import attributes, tracer
+        firesteel.compile(lambda x: x.sin() + len(x.shape), backend="eager")(torch.ones(3))
+        assert "firesteel.capture.tensors.arrays.values" not in sys.modules
+        known = lambda: {id(each): each for each in (*tracer._registered, *tracer.GETTERS, *attributes.LOOKUPS)}
+        before = known()
+        assert firesteel.compile(lambda x: x.numpy() * 2, backend="eager", fullgraph=True)(torch.ones(1)) == 2
+        added = [each for key, each in known().items() if key not in before]
+        missed = [each for each in added if tracer._package_of(each) not in ("numpy", "firesteel")]
+        assert len(added) > 300 and not missed, missed
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -35,6 +35,7 @@ class Deep(nn.Module):
 
 
 def script_of(error, function, *args, **options):
+    firesteel.reset()
     with pytest.raises(error) as caught, torch.no_grad():
         firesteel.compile(function, **options)(*args)
     return Path(re.search(r"A reproducer is in (.*)\. Run", str(caught.value))[1]) / "reproduce.py"

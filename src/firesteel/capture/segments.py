@@ -3,16 +3,17 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from types import CodeType
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
+import torch
 from torch import fx
 
 import firesteel.capture.blocks.repeats
 import firesteel.capture.builtins
 import firesteel.capture.emit.reconstruct
-import firesteel.capture.tensors.models
+import firesteel.capture.tensors.models  # noqa: F401
 from firesteel.capture.blocks.outlining import outline
 from firesteel.capture.bytecode.decode import decode
 from firesteel.capture.bytecode.instructions import Op
@@ -24,6 +25,7 @@ from firesteel.capture.interpreter import eval_loop, exits, lifetimes, limits
 from firesteel.capture.interpreter.exits import Raised, Restart, RetraceState, RunEagerly, RunInCPython, SideExit, Split
 from firesteel.capture.interpreter.frames import DeadSlot, Frame
 from firesteel.capture.interpreter.interrupt_handlers import HandlerTracker
+from firesteel.capture.interpreter.tracer import models_on_demand
 from firesteel.capture.interpreter.values import ABSENT, Concrete, Const, Known, Value, Virtual
 from firesteel.capture.rolling.planner import RollingTracer
 from firesteel.capture.tensors.recording.tensor_tracer import GraphCall
@@ -46,11 +48,6 @@ from firesteel.support.interrupts import synchronous
 from firesteel.support.lines import format_stack, is_own
 from firesteel.support.source import block
 
-# torch imports NumPy if it is installed. Before version 2, its dtypes followed from values.
-if (_numpy := sys.modules.get("numpy")) and not _numpy.__version__.startswith("1."):
-    import firesteel.capture.emit.numpy_objects
-    import firesteel.capture.tensors.arrays.models  # noqa: F401
-
 CALLS = (Op.APPLY, Op.CALL, Op.CALL_STAR)
 RACES = (LookupError, RuntimeError)  # from a container that another thread changes between two looks at it
 MOST_RACES = 3
@@ -60,6 +57,15 @@ STEPS_BETWEEN_CHECKS = 64  # of the limits
 
 Attempt = TypeVar("Attempt", bound="TraceAttempt")
 Result = TypeVar("Result")
+
+
+@models_on_demand("numpy", torch.Tensor.numpy, torch.from_numpy)
+@cache
+def _import_numpy_models() -> None:
+    """torch imports NumPy if it is installed. Before version 2, its dtypes followed from values."""
+    if (numpy := sys.modules.get("numpy")) and not numpy.__version__.startswith("1."):
+        import firesteel.capture.emit.numpy_objects
+        import firesteel.capture.tensors.arrays.models  # noqa: F401
 
 
 class LaterStages(Protocol):

@@ -11,7 +11,17 @@ from firesteel.capture.interpreter.calls import BUILTIN_METHODS, call_method
 from firesteel.capture.interpreter.exits import GraphBreak, RunInCPython, WillRaise, throw
 from firesteel.capture.interpreter.frames import Frame
 from firesteel.capture.interpreter.hash_tables import new_dict
-from firesteel.capture.interpreter.tracer import GETTERS, SETTERS, Model, Outcome, Tracer, gets, models, rule
+from firesteel.capture.interpreter.tracer import (
+    GETTERS,
+    SETTERS,
+    Model,
+    Outcome,
+    Tracer,
+    gets,
+    load_models_for,
+    models,
+    rule,
+)
 from firesteel.capture.interpreter.values import ABSENT, NONE, Concrete, Const, Value, Virtual, is_plain
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills import operations
@@ -162,6 +172,7 @@ def get_field(tracer: Tracer, descriptor: Value, obj: Value, owner: Value = NONE
     if holder is type and not tracer.env.is_instance(obj, type):  # which is how `inspect` tells a class
         kind = tracer.env.type_of(obj).__name__
         throw(TypeError, f"descriptor '{name}' for 'type' objects doesn't apply to a '{kind}' object")
+    load_models_for(holder)
     if holder in GETTERS and (name != "__dict__" or holder is type):
         return GETTERS[holder](tracer, obj, name)
     if name == "__dict__":

@@ -11,7 +11,7 @@ from firesteel.capture.interpreter import containers, values
 from firesteel.capture.interpreter.calls import call_method
 from firesteel.capture.interpreter.exits import GraphBreak, Raised, RunEagerly, WillRaise, throw
 from firesteel.capture.interpreter.hash_tables import Table, new_dict
-from firesteel.capture.interpreter.tracer import Outcome, Tracer
+from firesteel.capture.interpreter.tracer import Outcome, Tracer, load_models_for
 from firesteel.capture.interpreter.values import ABSENT, NONE, Concrete, Const, Known, Value, Virtual
 from firesteel.runtime.cache.references import is_immutable
 from firesteel.runtime.polyfills.operations import type_name
@@ -170,6 +170,7 @@ def is_extension_metaclass(cls: type) -> bool:
 
 def lookup_of(owner: type) -> Lookup:
     """Return the model of the `__getattribute__` that a built-in type defines."""
+    load_models_for(owner)
     if owner in LOOKUPS:
         return LOOKUPS[owner]
     if is_extension_metaclass(owner):

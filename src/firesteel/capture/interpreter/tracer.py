@@ -274,6 +274,7 @@ _rules: list[ModelRule] = []
 _wrappers: list[Callable[[Any, Model], Model]] = []
 GETTERS: dict[type, Model] = {}
 SETTERS: dict[type, Model] = {}
+_deferred: dict[int | str, Callable[[], object]] = {}  # what registers more, by a package's name or an address
 
 
 def models(*callables: object) -> Callable[[T], T]:
@@ -336,7 +337,32 @@ gets = partial(register_in, GETTERS)  # getter(tracer, obj, name), for the C-lev
 sets = partial(register_in, SETTERS)  # setter(tracer, obj, name, value), likewise; ABSENT deletes
 
 
+def models_on_demand(package: str, *callables: object) -> Callable[[T], T]:
+    """Register a function that imports models, to be called when a trace meets the package or one of `callables`."""
+    _registered.extend(callables)
+    return register_in(_deferred, package, *map(id, callables))
+
+
+def load_models_for(target: object) -> None:
+    if load := _deferred.get(id(target)) or _deferred.get(_package_of(target)):
+        load()
+
+
+def _package_of(target: Any) -> str:
+    cls = type(target)
+    if cls is types.FunctionType:
+        module = target.__globals__.get("__name__")
+    elif cls in (type, types.BuiltinFunctionType):
+        module = getattr(target, "__module__", None)
+    elif cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
+        return _package_of(target.__objclass__)
+    else:  # a class with a metaclass, or a callable object. Neither is asked, since it might run the user's code
+        return _package_of(cls)
+    return module.partition(".")[0] if type(module) is str else ""
+
+
 def find_model(target: object) -> Model | None:
+    load_models_for(target)
     model = _models.get(id(target))
     if model is None and type(target) is types.FunctionType:
         model = _models.get(f"{target.__globals__.get('__name__')}.{target.__code__.co_qualname}")
