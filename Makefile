@@ -21,7 +21,7 @@ LOWBIT ?= build/lowbit
 
 .PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix bench
 .PHONY: bench-breadth bench-families bench-operators bench-serving bench-lowbit test-operators test-derivatives fuzz soak
-.PHONY: bench-cores test-cpython test-neon test-triton test-torchao test-gpu bench-gpu bench-torchao
+.PHONY: bench-threads bench-cores test-cpython test-neon test-triton test-torchao test-gpu bench-gpu bench-torchao
 
 help:  ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s%s\n", $$1, $$2 }' Makefile
@@ -116,6 +116,9 @@ bench: $(VENV)/.bench  ## race the peers and score the results; ONLY=bert,vit pi
 	mkdir -p $(dir $(RESULTS))
 	$(BIN)/python benchmarks/race.py --json $(RESULTS) --contestants $(CONTESTANTS) $(if $(ONLY),--only $(ONLY))
 	$(BIN)/python benchmarks/score.py $(RESULTS) $(if $(CHECK),--check $(CHECK))
+
+bench-threads: $(VENV)/.bench  ## race at 1 to 16 threads, as far as there are cores; ONLY=bert,vit picks workloads
+	$(BIN)/python benchmarks/threads.py $(if $(ONLY),--only $(ONLY)) $(ARGS)
 
 bench-cores: setup  ## simulate teams of 16 and 64 threads on one core; ARGS="vit --steps 10" lists the longest steps
 	$(BIN)/python benchmarks/cores.py $(ARGS)

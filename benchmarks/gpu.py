@@ -3,23 +3,24 @@
 python benchmarks/gpu.py [--only bert,vit-large] [--profile] [--json results.json]
 
 A row is a workload in float32, or with `-large` one in bfloat16 with 16 times the batch, which trains under autocast.
-Each row has a process. They all compile at once, and are then timed one at a time, with the contestants taking turns.
-A time is that of a whole call, up to the end of its work on the GPU.
+Contestants take turns. A time is that of a whole call, up to the end of its work on the GPU.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import json
-import multiprocessing
+import os
 import statistics
 import time
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
+from row_processes import run_rows
 from workloads import WORKLOADS
 
 import firesteel
@@ -85,28 +86,29 @@ class Row:
         return "\n".join(f"{micros:10.1f} us {count:5} x {name[:110]}" for micros, count, name in rows)
 
 
-def measure(name: str, options: argparse.Namespace, all_compiled: Any, alone: Any) -> dict[str, dict[str, Any]]:
-    models, results = {}, {}
-    try:
-        row = Row(name)
-        expected = row.result(row.model)
-        for contestant in options.contestants:
-            try:
-                model = CONTESTANTS[contestant](row.model)
-                start_up = row.seconds(model, WARM_UP_CALLS) * WARM_UP_CALLS
-                error = (row.result(model) - expected).norm() / expected.norm()
-                models[contestant], results[contestant] = model, {"start_s": start_up, "error": error.item()}
-            except Exception as failure:
-                results[contestant] = {"failed": repr(failure)}
-    finally:
-        all_compiled.wait()
-    with alone:
+def prepare(options: argparse.Namespace, name: str) -> Callable[[], dict[str, dict[str, Any]]]:
+    row, models, results = Row(name), {}, {}
+    expected = row.result(row.model)
+    for contestant in options.contestants:
+        try:
+            model = CONTESTANTS[contestant](row.model)
+            start_up = row.seconds(model, WARM_UP_CALLS) * WARM_UP_CALLS
+            error = (row.result(model) - expected).norm() / expected.norm()
+            models[contestant], results[contestant] = model, {"start_s": start_up, "error": error.item()}
+        except Exception:
+            results[contestant] = {"failed": traceback.format_exc()}
+
+    def measure() -> dict[str, dict[str, Any]]:
         rounds = [{key: row.seconds(model, CALLS) for key, model in models.items()} for _ in range(ROUNDS)]
         for contestant in models:
             results[contestant]["ms"] = 1e3 * statistics.median(each[contestant] for each in rounds)
+        cells = ("FAILED" if "failed" in each else "{ms:.3f} {error:.0e}".format(**each) for each in results.values())
+        print(f"{name:20}" + "".join(f"{cell:>18}" for cell in cells), flush=True)
         for contestant in models if options.profile else ():  # last, since the profiler slows every later launch
             results[contestant]["kernels"] = row.kernels(models[contestant])
-    return results
+        return results
+
+    return measure
 
 
 def main() -> None:
@@ -120,22 +122,11 @@ def main() -> None:
     if not torch.cuda.is_available():
         print("Skipped: this PyTorch sees no CUDA device.")
         return
-    context, count = multiprocessing.get_context("spawn"), len(options.only)
-    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
-        shared = options, manager.Barrier(count), manager.Lock()
-        futures = {name: pool.submit(measure, name, *shared) for name in options.only}
-        table = {
-            name: dict.fromkeys(options.contestants, {"failed": repr(error)})
-            if (error := each.exception())
-            else each.result()
-            for name, each in futures.items()
-        }
+    os.environ["FIRESTEEL_STRICT"] = "1"
     hardware = torch.cuda.get_device_name()
     print(f"{hardware}, torch {torch.__version__}. Milliseconds a call, and the distance from eager's result.")
-    print(" " * 20 + "".join(f"{name:>18}" for name in options.contestants))
-    for name, results in table.items():
-        cells = ("FAILED" if "failed" in each else "{ms:.3f} {error:.0e}".format(**each) for each in results.values())
-        print(f"{name:20}" + "".join(f"{cell:>18}" for cell in cells))
+    print(" " * 20 + "".join(f"{name:>18}" for name in options.contestants), flush=True)
+    table = run_rows(functools.partial(prepare, options), options.only)
     if options.json:
         options.json.write_text(json.dumps({"hardware": hardware, "torch": torch.__version__, "results": table}))
 
