@@ -84,7 +84,7 @@ def own_files(folder: Path) -> set[str] | None:
 def prefix_for(name: str) -> str:
     """Make a C identifier of any text."""
     letters = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
-    prefix = "_".join(re.findall("[A-Za-z0-9]+", letters))[:LONGEST_PREFIX]
+    prefix = "_".join(re.findall("[A-Za-z0-9]+", letters))[:LONGEST_PREFIX].rstrip("_")
     if not prefix:  # two such exports may meet in one program
         return f"model_{hashlib.blake2b(ascii(name).encode(), digest_size=4).hexdigest()}"
     return prefix if prefix[0].isalpha() else f"model_{prefix}"

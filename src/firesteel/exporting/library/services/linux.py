@@ -34,7 +34,9 @@ class Linux(Services):
             address.value, error.value = 0, b.load(b.at(call_word(b, "__errno_location"), int32)).to(int64)
 
         def map_and_close() -> None:
-            size.value = call_word(b, "lseek", file, 0, SEEK_END)
+            size.value = call_word(b, "read", file, b.stack(uint8, 1), 0)  # which fails for a folder
+            with b.when(size.value.eq(0)):
+                size.value = call_word(b, "lseek", file, 0, SEEK_END)
             with b.when(size.value > 0):
                 address.value = call_word(b, "mmap", 0, size.value, PROT_READ, MAP_SHARED, file, 0)
             with b.when((size.value < 0) | address.value.eq(MAP_FAILED)):

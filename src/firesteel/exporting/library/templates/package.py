@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import struct
 import sys
 from typing import Any
 
@@ -32,6 +33,7 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _MAX_RANK = 16
 _ALIGNMENT = 64
 _MOST_SPELLINGS = 256
+_ELF_HEADER = struct.Struct("<40xQ10xHH")
 _DTYPES = (
     *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
@@ -95,12 +97,23 @@ def _read_manifest() -> dict[str, Any]:
     raise RuntimeError(f"{path} has format {number}, which is newer than this package's format {_FORMAT}")
 
 
+def _require_whole(path: str) -> None:
+    """Linux would map an ELF file that is cut short, and crash on its missing pages. Its section table comes last."""
+    with open(path, "rb") as file:
+        head, size = file.read(_ELF_HEADER.size).ljust(_ELF_HEADER.size, b"\xff"), file.seek(0, os.SEEK_END)
+    table, entry_bytes, entries = _ELF_HEADER.unpack(head)
+    if size < table + entry_bytes * entries:
+        raise ValueError(f"{path} is damaged or cut short")
+
+
 def _open_library() -> tuple[dict[str, Any], dict[str, Any]]:
     """Give its functions, and its own copy of the manifest."""
     stated = _read_manifest()
     here = "windows-x86_64" if sys.platform == "win32" else f"{sys.platform}-{os.uname().machine}"
     if stated["target"] != here:
         raise OSError(f"{_FOLDER} was exported for {stated['target']}, and this is {here}")
+    if sys.platform == "linux":
+        _require_whole(os.path.join(_FOLDER, stated["library"]))
     # A path gives the library that it gave before, even if the folder has been exported anew. A new spelling does not.
     for dots in range(_MOST_SPELLINGS):
         library = ctypes.CDLL(os.path.join(_FOLDER, *"." * dots, stated["library"]))
