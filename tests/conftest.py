@@ -5,6 +5,7 @@ import atexit
 import itertools
 import os
 import shutil
+import sys
 import tempfile
 import threading
 
@@ -15,6 +16,7 @@ from hypothesis import HealthCheck, settings
 os.environ["FIRESTEEL_STRICT"] = "1"
 for name in ("FIRESTEEL_DISABLE", "FIRESTEEL_LOGS_OUT", "FIRESTEEL_NO_CACHE", "FIRESTEEL_CACHE_SIZE"):
     os.environ.pop(name, None)
+os.environ["FIRESTEEL_SELF_TEST"] = "0"  # each new cache would repeat it. It has tests of its own
 
 os.environ["FIRESTEEL_CACHE_DIR"] = cache = tempfile.mkdtemp(prefix="firesteel-tests-")
 atexit.register(shutil.rmtree, cache, ignore_errors=True)
@@ -34,6 +36,13 @@ numbers = itertools.count()
 
 def pytest_addoption(parser):
     parser.addoption("--compile-cache", metavar="FOLDER", help="let all tests share this compile cache, and keep it")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("posix") and os.name != "posix":
+        pytest.skip("it needs POSIX")
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("it needs Linux")
 
 
 @pytest.fixture(autouse=True)

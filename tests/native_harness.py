@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+import sys
 
 import torch
 
@@ -24,6 +25,14 @@ def thread_count(count):
         occupancy.shared.cores, occupancy._due = before[1:]
 
 
+def forbid_page(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        assert ctypes.WinDLL("kernel32").VirtualProtect(*page, 1, ctypes.byref(ctypes.c_uint32()))
+    else:
+        assert not ctypes.CDLL(None).mprotect(*page, 0)
+
+
 def fenced(tensor, at_end=True):
     """A copy that touches a page which cannot be read or written, so that one step past it is a crash."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
@@ -31,7 +40,7 @@ def fenced(tensor, at_end=True):
     pages = -(-size // page)
     memory = mmap.mmap(-1, (pages + 2) * page)
     for fence in (0, pages + 1):
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(address_of(memory) + fence * page), page, 0)
+        forbid_page(address_of(memory) + fence * page)
     offset = (pages + 1) * page - size if at_end else page
     flat = torch.frombuffer(memory, dtype=tensor.dtype, count=span, offset=offset)
     return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor)

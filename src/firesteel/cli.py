@@ -7,6 +7,7 @@ import builtins
 import contextlib
 import importlib.machinery
 import importlib.util
+import io
 import os
 import pkgutil
 import platform
@@ -25,11 +26,12 @@ from typing import Any
 
 import torch
 
-from firesteel import api, drop_in
+from firesteel import api, drop_in, self_test
 from firesteel.api import Explanation
 from firesteel.cache import folder, store
 from firesteel.errors import ExportError, FiresteelError, FiresteelWarning, MismatchError, OptionError, environment_flag
 from firesteel.options import DTYPES, QUANTIZE
+from firesteel.guards import checker
 from firesteel.platform import current_platform
 from firesteel.report.counters import stats
 from firesteel.report.listings import columns, duration
@@ -45,6 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     ours, program = _split_at_program(arguments) if arguments[:1] == ["run"] else (arguments, [])
     parser = _parser()
     options = parser.parse_args(ours)
+    if options.command != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows has a code page, which a path may not fit
     try:
         match options.command:
             case "run":
@@ -57,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             case "replay":
                 return replay(options.reproducer)
             case "doctor":
-                return examine()
+                return self_check() if options.checks else examine()
             case "cache" if options.action == "clear":
                 return clear_cache()
         print(columns(_cache()))
@@ -89,7 +93,8 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--exclude", action="append", metavar="LAYER", help="a layer that is not to be quantized")
     export.add_argument("--target", help="linux-x86_64, linux-aarch64 or windows-x86_64; by default, this machine's")
     export.add_argument("--threads", type=int, help="the size of the team to plan for; it runs on any number")
-    command("doctor", "print versions, processor, threads and cache, and run a self-check")
+    doctor = command("doctor", "print versions, processor, threads and cache, and run a self-check")
+    doctor.add_argument("--checks", action="store_true", help="run the self-check alone")
     command("cache", "describe or empty the disk cache").add_argument("action", choices=["info", "clear"])
     replay = command("replay", "run the reproducer that a mismatch or a compiler fault left")
     replay.add_argument("reproducer", nargs="?", help="the path that the warning or error named; else the newest")
@@ -224,10 +229,14 @@ Rows = list[tuple[str, str]]
 
 
 def examine() -> int:
+    settings = [(name, value) for name, value in sorted(os.environ.items()) if name.startswith("FIRESTEEL_")]
+    print(columns([*_versions(), *_self_test(), *_processor(), *_cache(), *settings]), end="\n\n", flush=True)
+    return self_check()
+
+
+def self_check() -> int:
     from unittest import mock
 
-    settings = [(name, value) for name, value in sorted(os.environ.items()) if name.startswith("FIRESTEEL_")]
-    print(columns([*_versions(), *_processor(), *_cache(), *settings]), end="\n\n", flush=True)
     passed = True
     for kind, step in SELF_CHECKS.items():
         name, start = f"{kind} compiles to native code, and equals eager", time.perf_counter()
@@ -259,6 +268,13 @@ def _versions() -> Rows:
     for name in ("llvmlite", "triton"):
         rows.append((name, next((each.version for each in metadata.distributions(name=name)), "not installed")))
     return [*rows, ("system", platform.platform())]
+
+
+def _self_test() -> Rows:
+    if current_platform().refusal or not self_test.is_wanted():
+        return []
+    failure = self_test.run_again()
+    return [("self-test", f"failed: {failure}" if failure else "passed, in a process of its own")]
 
 
 def _processor() -> Rows:
@@ -308,7 +324,7 @@ def _compare(run: Callable[[torch.nn.Module, torch.Tensor], object]) -> None:
     x = torch.randn(257, 96)
     api.reset()
     compiled = api.compile(model, fullgraph=True)
-    for _ in range(2):
+    for _ in range(checker.FIRST_WAIT + 2):  # so that the last call meets a snapshot of the guards
         torch.testing.assert_close(run(compiled, x), run(model, x), rtol=1e-3, atol=1e-4)
     if not stats()["kernels"]:
         raise FiresteelError("no kernel was generated")

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.errors import CompilerError, is_fault, report_fault, warn
+from firesteel.errors import CompilerError, UnsupportedPlatformError, is_fault, report_fault, warn
 from firesteel.options import Options
-from firesteel.platform import current_platform, has_room, require_room
+from firesteel.platform import has_room, require_room
 from firesteel.process.collector import collector_paused
 from firesteel.process.shield import import_uninterrupted
 from firesteel.report import events, logs
@@ -26,6 +26,7 @@ from firesteel.runtime.cache.segment_cache import SegmentCache, may_store
 from firesteel.runtime.dispatch import Site
 from firesteel.runtime.segment import FirstCall, PastCall, Place, Record, Segment
 from firesteel.runtime.trampoline import Callers
+from firesteel.self_test import require_native_code
 from firesteel.support.interrupts import synchronous
 from firesteel.torch_api.functorch import transforms_set_aside
 
@@ -39,12 +40,15 @@ FRAMES_TO_COMPILE = 500  # with fewer left below the recursion limit, running ou
 MOST_STALE = 2  # background traces of a site that came too late, after which a call waits for its own
 CALLS_BEFORE_RETRY = 256  # that run eagerly after memory or frames ran short
 
+_has_reported_platform = False
+
 
 class Compiler:
     def __init__(self, name: str, options: Options, module: Callable[[], torch.nn.Module | None] | None = None) -> None:
         self.name = name
         self._module = module  # a weak reference to the module that `quantize` names layers in
         self.options = options
+        self._is_native = options.backend != "eager" and not callable(options.backend)
         self._split_loops: dict[Any, Any] = {}
         self._reported_breaks: set[Break] = set()
         self._reported_shortage = self._reported_distance = False
@@ -61,16 +65,18 @@ class Compiler:
 
     def segment_for(self, site: Site, inputs: tuple[Any, ...], past: PastCall | None = None) -> Segment:
         """Load or compile the segment that starts at `site`. `inputs` are its arguments, now or in a `past` call."""
-        if self.options.backend != "eager" and (refusal := current_platform().refusal):
-            report_fault(CompilerError(refusal))
-            return Segment.fallback()
         try:
+            if self._is_native:
+                require_native_code()
             # Compiling makes many lasting objects, which would set off collections of all of torch's to no gain.
             with events.compiling(self.name, site.chain, site.compiled), collector_paused(), transforms_set_aside():
                 segment = self._load_or_compile(site, inputs, past)
                 if segment.exit and segment.exit.why and not segment.exit.should_raise:
                     self.report_break(segment.exit.why)
                 return segment
+        except UnsupportedPlatformError as error:
+            _report_platform(error)
+            return Segment.fallback()
         except synchronous(Exception) as error:
             if not is_fault(error):
                 raise
@@ -149,6 +155,14 @@ class Compiler:
         from firesteel.capture.bytecode import resume
 
         return resume.catch(place, frame, error)
+
+
+def _report_platform(error: UnsupportedPlatformError) -> None:
+    """Warn once in a process, however many functions it compiles."""
+    global _has_reported_platform
+    if not _has_reported_platform:
+        report_fault(UnsupportedPlatformError(f"{error}."), "Everything runs eagerly instead.")
+        _has_reported_platform = True
 
 
 def _temporary_fallback() -> Segment:

@@ -47,6 +47,10 @@ class ExportError(FiresteelError):
     """A model cannot be exported, or not to that folder. The message lists every cause."""
 
 
+class UnsupportedPlatformError(CompilerError):
+    """Native code cannot run on this system or processor."""
+
+
 class OptionError(FiresteelError, ValueError):
     """An argument of `compile`, or a setting, has a value that is not valid."""
 

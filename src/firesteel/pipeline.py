@@ -19,6 +19,7 @@ from firesteel.capture.interpreter.exits import RetraceState
 from firesteel.capture.segments import Captured, capture
 from firesteel.capture.tensors.recording.tensor_tracer import refusal_under_transform
 from firesteel.derivations import as_weights, without_weights
+from firesteel.errors import UnsupportedPlatformError
 from firesteel.graph.functionalize.trace import find_mutations, functionalize
 from firesteel.graph.joint import BackwardGraph, JointGraph, differentiate, optimize, partition
 from firesteel.graph.nodes import UnsupportedError, format_graph
@@ -41,6 +42,7 @@ from firesteel.runtime.autograd.transformed import Transformable
 from firesteel.runtime.cache.references import digest
 from firesteel.runtime.segment import Place
 from firesteel.runtime.transactions.rollback import with_backups, with_undo_log
+from firesteel.self_test import require_native_code
 from firesteel.support.fx_nodes import outputs_of
 from firesteel.support.records import record
 from firesteel.support.source import SourceWriter
@@ -73,10 +75,16 @@ class _LaterStages(NamedTuple):
     def guard_loop(self) -> Image | None:
         if self.options.backend == "eager" or not is_tested(Shortcut.GUARD_TABLE):  # "eager" runs no machine code
             return None
-        from firesteel.guards import native_loop
-        from firesteel.llvm import machine
+        try:
+            require_native_code()
+            from firesteel.guards import native_loop
+            from firesteel.llvm import machine
 
-        return native_loop.guard_loop(machine.current())
+            return native_loop.guard_loop(machine.current())
+        except UnsupportedPlatformError:
+            if not callable(self.options.backend):
+                raise
+            return None  # the user's back end needs no machine code of ours
 
 
 # A captured graph to loaded code

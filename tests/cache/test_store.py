@@ -1,15 +1,15 @@
-"""The disk store, and each of its faults. The other side of every test is a process of its own."""
+"""The disk store, and each of its faults. The other side of every test is a process of its own, where it can fork."""
 
 import math
 import multiprocessing
 import os
-import resource
 import shutil
 import signal
 import struct
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -26,7 +26,6 @@ from firesteel.runtime.artifact import Artifact
 from firesteel.runtime.segment import Action
 from firesteel.support.lines import UserLine
 
-FORK = multiprocessing.get_context("fork")
 NOBODY = 65534
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -38,7 +37,7 @@ def home(tmp_path, monkeypatch, compile_cache):
 
 
 def start(function, *args):
-    process = FORK.Process(target=function, args=args)
+    process = multiprocessing.get_context("fork").Process(target=function, args=args)
     process.start()
     return process
 
@@ -56,7 +55,7 @@ def store_elsewhere(value, key="key", variant=""):
     def write():
         assert cache.put("test", key, value, variant)
 
-    elsewhere(write)
+    elsewhere(write) if hasattr(os, "fork") else write()
 
 
 def the_entry():
@@ -168,6 +167,7 @@ def test_a_key_keeps_a_bounded_number_of_variants(monkeypatch):
     assert len(list(cache.variants("test", "key"))) == 3
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("part", ["firesteel", "torch", "Python", "Triton", "CPU", "CPU features"])
 def test_another_environment_is_a_miss_that_names_the_part(part):
     def write():
@@ -233,6 +233,7 @@ def test_an_entry_in_the_place_of_another_is_a_miss():
     assert "damaged" in miss_log()
 
 
+@pytest.mark.posix
 def test_a_kill_in_mid_write_leaves_the_old_value(home):
     def die_before_the_rename():
         os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
@@ -248,7 +249,10 @@ def test_a_kill_in_mid_write_leaves_the_old_value(home):
     assert not partial.path.exists() and cache.get("test", "key") == "new"
 
 
+@pytest.mark.posix
 def test_a_full_disk_leaves_the_old_value_and_no_litter():
+    import resource
+
     def write_with_no_room():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
@@ -259,6 +263,7 @@ def test_a_full_disk_leaves_the_old_value_and_no_litter():
     assert cache.get("test", "key") == "old" and not folder.all_files(folder.PARTIAL)
 
 
+@pytest.mark.posix
 def test_a_read_only_folder_is_still_read(home):
     def use():
         os.chdir(home)
@@ -281,11 +286,13 @@ def test_a_file_where_the_folder_should_be_costs_only_misses(home):
     assert not cache.put("test", "key", 1) and cache.get("test", "key") is None and home.read_text() == "mine"
 
 
+@pytest.mark.posix
 def test_what_is_written_is_private_whatever_the_umask(home):
     elsewhere(lambda: (os.umask(0), cache.put("test", "key", 1), cache.put("test", "other", 1)))
     assert {path.stat().st_mode & 0o777 for path in [home, *home.rglob("*")]} == {0o700, 0o600}
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("mode", [0o770, 0o707, 0o1777])
 def test_a_folder_that_others_can_write_to_is_refused_with_one_warning(home, mode):
     store_elsewhere(1)
@@ -298,21 +305,23 @@ def test_a_folder_that_others_can_write_to_is_refused_with_one_warning(home, mod
     assert warning.filename == __file__
 
 
+@pytest.mark.posix
 def test_an_entry_that_others_can_write_to_is_a_miss():
     store_elsewhere(1)
     the_entry().chmod(0o666)
     assert "another user can write" in miss_log()
 
 
+@pytest.mark.posix
 def test_only_we_and_root_may_own_it():
-    owned_by = lambda user: os.stat_result((0o700, 0, 0, 1, user, 0, 0, 0, 0, 0))
-    assert [current_platform().is_private(owned_by(user)) for user in (os.geteuid(), 0, os.geteuid() + 1)] == [
-        True,
-        True,
-        False,
-    ]
+    def is_private(owner):
+        with mock.patch.object(os, "stat", return_value=os.stat_result((0o700, 0, 0, 1, owner, 0, 0, 0, 0, 0))):
+            return current_platform().is_private(0)
+
+    assert is_private(os.geteuid()) and is_private(0) and not is_private(os.geteuid() + 1)
 
 
+@pytest.mark.posix
 def test_many_processes_write_read_evict_and_clear_at_once(monkeypatch):
     def work(worker):
         hits = 0

@@ -19,16 +19,16 @@ def case_timeout_is_armed_and_caught_by_the_program(compile):
     steps = torch.zeros(())
 
     def step(x, is_late):
-        before = signal.signal(signal.SIGUSR1, expire)
+        before = signal.signal(signal.SIGTERM, expire)
         try:
             steps.add_(1)
             if is_late:
-                signal.raise_signal(signal.SIGUSR1)
+                signal.raise_signal(signal.SIGTERM)
             return x.tanh()
         except Deadline:
             return x * 0
         finally:
-            signal.signal(signal.SIGUSR1, before)
+            signal.signal(signal.SIGTERM, before)
 
     f = compile(step)
     return [(f(torch.ones(3), is_late), int(steps)) for is_late in (False, False, True, True, False, True)]

@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from loop_harness import as_if_large, programs
+from native_harness import forbid_page
 from special_values import KINDS, with_special_values
 
 import firesteel
@@ -148,11 +149,8 @@ def fenced(count, dtype, at_end=True):
     memory = mmap.mmap(-1, (pages + 2) * page)
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     for fence in (0, pages + 1):
-        assert not _libc.mprotect(ctypes.c_void_p(start + fence * page), page, 0)
+        forbid_page(start + fence * page)
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=(pages + 1) * page - size if at_end else page)
-
-
-_libc = ctypes.CDLL(None)
 
 
 def overlaps_itself(x):

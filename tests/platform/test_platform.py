@@ -68,6 +68,7 @@ def test_kernels_are_timed_by_the_systems_clock(substitute, monkeypatch):
     assert [each.seconds for each in times] == [2.0, 2.0]
 
 
+@pytest.mark.linux
 def test_another_system_imports_the_package_and_is_told_why_nothing_compiles():
     script = """
 import ctypes, mmap, os, random, sys, sysconfig, warnings
@@ -76,6 +77,7 @@ for module, name in [(os, "register_at_fork"), (os, "geteuid"), (os, "O_NOFOLLOW
     delattr(module, name)
 sysconfig.get_config_vars()  # which looks for a module named after the system
 sys.platform, ctypes.CDLL, ctypes.PyDLL = "win32", None, None
+sysconfig.get_platform = lambda: "win-arm64"
 import firesteel
 x = torch.arange(3.0)
 with warnings.catch_warnings(record=True) as said:
@@ -87,5 +89,5 @@ print(*(each.message for each in said if each.category is firesteel.FiresteelWar
     environment = {**os.environ, "FIRESTEEL_STRICT": "0"}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "for Linux only, and this system is win32" in done.stdout and "===" not in done.stdout
+    assert "this system, which is win-arm64" in done.stdout and "===" not in done.stdout
     assert "reproducer" not in done.stdout

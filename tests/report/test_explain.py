@@ -246,7 +246,8 @@ def test_a_long_compile_shows_progress_on_a_terminal(is_terminal, is_long, monke
     firesteel.compile(lambda x: x + 1, backend=backend, name="model")(torch.ones(1))
     if is_terminal and is_long:
         assert "firesteel is compiling model: capture (" in stream.getvalue()
-        assert stream.getvalue().endswith(events.ERASE)
+        *_, drawn, erased, rest = stream.getvalue().split("\r")
+        assert erased == " " * len(drawn) and not rest
     else:
         assert stream.getvalue() == ""
 

@@ -38,7 +38,7 @@ def location() -> Path:
     if named := os.environ.get("FIRESTEEL_CACHE_DIR"):
         return Path(os.path.expanduser(named)).absolute()
     home = os.environ.get("XDG_CACHE_HOME", "")  # a relative one is invalid, and would follow the working directory
-    return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "firesteel").absolute()
+    return Path(home if os.path.isabs(home) else current_platform().cache_home(), "firesteel").absolute()
 
 
 def size_cap() -> int:
@@ -56,11 +56,12 @@ def refusal() -> str | None:
         return reason
     for path in (location(), entries()):
         with suppress(OSError):  # the first write makes it
-            if not current_platform().is_private(path.stat()):  # whoever can write an entry can run code as us
+            if not current_platform().is_private(path):  # whoever can write an entry can run code as us
                 reason = f"another user can write to {path}, and it would hold code that this process runs"
                 if reason not in _warned:
                     _warned.add(reason)
-                    warn(f"The compile cache is off: {reason}. Make it yours alone (chmod 700), or name another.")
+                    how = current_platform().way_to_privacy
+                    warn(f"The compile cache is off: {reason}. Make it yours alone ({how}), or name another.")
                 return reason
     return None
 
@@ -87,7 +88,7 @@ def _write(path: Path, content: bytes) -> None:
     try:
         with open(partial, "xb", opener=_open_privately) as file:
             file.write(content)
-        os.replace(partial, path)
+        current_platform().change_file(lambda: os.replace(partial, path))
     finally:
         remove(partial)
 

@@ -90,7 +90,8 @@ def variants(kind: str, key: str, *, label: str = "") -> Iterator[tuple[str, Any
 
 def discard(kind: str, key: str, variant: str = "") -> None:
     if enabled():
-        folder.remove(_path(kind, key, variant))
+        with suppress(OSError):
+            current_platform().change_file(_path(kind, key, variant).unlink)
 
 
 def _read(path: Path, key: str, title: str) -> tuple[str, Any] | None:
@@ -111,7 +112,7 @@ def _read(path: Path, key: str, title: str) -> tuple[str, Any] | None:
 
 def _unpack(path: Path) -> tuple[dict[str, Any], bytes]:
     with open(path, "rb") as file:
-        if not current_platform().is_private(os.fstat(file.fileno())):
+        if not current_platform().is_private(file.fileno()):
             raise PermissionError("another user can write to its file")
         checksum, body = file.read(CHECKSUM_BYTES), file.read()
     if checksum != _checksum(path, body):

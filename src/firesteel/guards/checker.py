@@ -7,7 +7,7 @@ from typing import Any
 
 from firesteel.errors import CompilerError, report_fault
 from firesteel.guards.table import GuardFails, GuardTable, TableCheck
-from firesteel.platform import Library, current_platform
+from firesteel.platform import Library, unlock_after_fork
 from firesteel.process.collector import without_collector
 from firesteel.process.shield import is_only_thread
 from firesteel.report.counters import count
@@ -21,7 +21,7 @@ LONGEST_WAIT = 4096
 MOST_ERRORS = 4  # in a row
 
 _one_at_a_time = threading.Lock()
-current_platform().register_at_fork(after_in_child=_one_at_a_time._at_fork_reinit)  # type: ignore[attr-defined]
+unlock_after_fork(_one_at_a_time)
 
 
 class Checker:

@@ -9,10 +9,11 @@ from dataclasses import replace
 import torch
 from llvmlite import binding as llvm
 
-from firesteel.errors import CompilerError, OptionError
+from firesteel.errors import CompilerError, OptionError, UnsupportedPlatformError
 from firesteel.llvm.systems import SYSTEMS
 from firesteel.llvm.systems.interface import System
 from firesteel.platform import current_platform, planned_threads
+from firesteel.self_test import require_native_code
 from firesteel.support.interrupts import synchronous
 from firesteel.support.records import record
 
@@ -92,8 +93,7 @@ def current() -> Machine:
 
 @functools.cache
 def host() -> Machine:
-    if refusal := current_platform().refusal:
-        raise CompilerError(refusal)
+    require_native_code()
     cpu = llvm.get_host_cpu_name()
     try:
         reported = dict(llvm.get_host_cpu_features())
@@ -111,4 +111,4 @@ def host() -> Machine:
             absent = frozenset(reported) - features
             machine = generic(machine.name, current_platform().system)
             return replace(machine, cpu=cpu, features=features, absent=absent, l2=l2)
-    raise CompilerError(f"firesteel needs AVX2 with FMA, AVX-512 or NEON, and this processor ({cpu}) has none of them")
+    raise UnsupportedPlatformError(f"firesteel needs AVX2 with FMA, or NEON, and this processor ({cpu}) has neither")

@@ -1,22 +1,22 @@
 """Everything that depends on the operating system, behind one value: `current_platform()`.
 
-Start at `interface.py`, which lists what a system must provide. `linux.py` is the one implementation, and a port adds
-another beside it. This file has portable code on top: checks for memory, and the loader. Nothing here imports LLVM.
+Start at `interface.py`, which lists what a system must provide. Each port is a file beside it. This file has portable
+code on top: checks for memory, and the loader. Nothing here imports LLVM.
 """
 
 from __future__ import annotations
 
 import ctypes
-import mmap
 import struct
 import sys
+import sysconfig
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from firesteel.errors import CompilerError
-from firesteel.platform.interface import Platform
+from firesteel.platform.interface import Memory, Platform
 from firesteel.support.interrupts import suppress
 from firesteel.support.records import record
 
@@ -28,6 +28,10 @@ if sys.platform == "linux":
     from firesteel.platform.linux import Linux
 
     _current = Linux()
+elif sys.platform == "win32" and sysconfig.get_platform() == "win-amd64":
+    from firesteel.platform.windows import Windows
+
+    _current = Windows()
 
 
 def current_platform() -> Platform:
@@ -38,6 +42,11 @@ def planned_threads() -> int:
     """Give the size of the team that code is compiled for: torch's thread count, unless a quota is lower."""
     platform, threads = current_platform(), torch.get_num_threads()
     return min(threads, platform.cores()) if platform.cores() < platform.processors() else threads
+
+
+def unlock_after_fork(lock: Any) -> None:
+    """A forked child lacks the thread that may have held a lock."""
+    current_platform().register_at_fork(after_in_child=lambda: lock._at_fork_reinit())
 
 
 def has_room(size: int) -> bool:
@@ -101,5 +110,5 @@ def builtin(name: str, library: Library, symbol: str, *state: object) -> Callabl
     return function
 
 
-def address_of(memory: mmap.mmap) -> int:
+def address_of(memory: Memory) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))

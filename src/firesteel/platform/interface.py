@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import mmap
 import os
 import platform
+import stat
 import sys
+import sysconfig
 from collections.abc import Callable
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -16,6 +20,8 @@ from firesteel.errors import CompilerError
 
 HUGE_PAGE = 2 << 20
 _TEAM_QUERIES = "omp_get_thread_num", "omp_get_num_threads"
+
+Memory: TypeAlias = "mmap.mmap | ctypes.Array[ctypes.c_char]"  # which is unmapped with the object
 
 
 class Processor(NamedTuple):
@@ -39,14 +45,17 @@ class Platform:
     system = ""  # the name of the `llvm.systems.System` that this process's code is generated for
 
     # Why native code cannot run here, or None if it can.
-    refusal: str | None = f"firesteel makes native code for Linux only, and this system is {sys.platform}"
+    refusal: str | None = f"firesteel makes no native code for this system, which is {sysconfig.get_platform()}"
+    has_run_on_hardware = False  # if not, a self-test precedes native code
     no_follow_flag = 0  # for `os.open`, to refuse a symbolic link
     openmp = OpenMP.NONE
     mutex_functions: tuple[str, str]  # those that lock and unlock a `std::mutex`
+    unlocked_mutexes: tuple[bytes, ...] = ()  # what one may look like
+    way_to_privacy = "chmod 700"
 
     # Machine code
 
-    def map_code(self, code: bytes) -> mmap.mmap:
+    def map_code(self, code: bytes) -> Memory:
         """Copy `code` to executable pages."""
         raise CompilerError(self.refusal)
 
@@ -109,6 +118,17 @@ class Platform:
         """Give a function that restores a signal's present C handler and flags, which `signal.signal` overwrites."""
         return lambda: None
 
-    def is_private(self, status: os.stat_result) -> bool:
-        """Whether only this user, or an administrator, can write to a file or folder."""
-        return False
+    # Files
+
+    def cache_home(self) -> Path:
+        return Path(os.path.expanduser("~/.cache"))
+
+    def is_private(self, file: Path | int) -> bool:
+        """Whether only this user, or an administrator, can write to a folder or to an open file."""
+        status = os.stat(file)
+        is_ours = sys.platform != "win32" and status.st_uid in (os.geteuid(), 0)
+        return is_ours and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+    def change_file(self, change: Callable[[], object]) -> None:
+        """Replace or remove a file that another process may have open."""
+        change()

@@ -9,7 +9,6 @@ import mmap
 import os
 import platform
 import re
-import stat
 import threading
 import time
 from collections.abc import Callable
@@ -38,9 +37,11 @@ _libc_with_gil = ctypes.PyDLL(None)
 class Linux(Platform):
     system = "linux"
     refusal = None
+    has_run_on_hardware = platform.machine() == "x86_64"
     no_follow_flag = os.O_NOFOLLOW
     openmp = OpenMP.GNU
     mutex_functions = "pthread_mutex_lock", "pthread_mutex_unlock"
+    unlocked_mutexes = bytes(40), bytes(48)  # on x86-64 and on AArch64
 
     # Machine code
 
@@ -130,9 +131,6 @@ class Linux(Platform):
         action = ctypes.create_string_buffer(SIGACTION_BYTES)
         _libc.sigaction(number, None, action)
         return functools.partial(_libc.sigaction, number, action, None)
-
-    def is_private(self, status: os.stat_result) -> bool:
-        return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 @functools.cache

@@ -24,6 +24,7 @@ from firesteel.support.lines import is_own
 Result = TypeVar("Result")
 
 LONGEST_WAIT = 60  # seconds, for anything that another thread does
+POLL_SECONDS = 0.05  # on Windows, a signal does not end the wait for a lock
 
 _LIBRARIES = {"torch", "torchgen", "sympy", "mpmath", "networkx", "numpy", "llvmlite", "bytecode", "triton"}
 _TRUSTED = (sys.stdlib_module_names | _LIBRARIES | {"firesteel", "typing_extensions"}) - {"logging", "warnings"}
@@ -202,7 +203,8 @@ def run_in_thread(work: Callable[[threading.Event], Result]) -> Result:
         except synchronous(RuntimeError):  # no thread at all
             launcher.close()
             run()
-        running.acquire()  # unlike `join`, this waits in a frame of ours, where a signal may raise
+        while not running.acquire(timeout=POLL_SECONDS):  # unlike `join`, in a frame of ours, where a signal may raise
+            pass
     finally:
         stop.set()
         deadline = time.monotonic() + LONGEST_WAIT

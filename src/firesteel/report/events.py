@@ -210,7 +210,6 @@ def clear() -> None:
 
 QUIET_SECONDS = 3.0
 REDRAW_SECONDS = 0.2
-ERASE = "\r\x1b[K"
 
 
 @contextlib.contextmanager
@@ -239,14 +238,16 @@ def _draw(stream: TextIO, context: CompileContext, done: threading.Event) -> Non
     start = time.perf_counter()
     if done.wait(QUIET_SECONDS):
         return
+    width = 0  # of the longest line. Spaces erase it, since a console on Windows may show an escape sequence as text
     with suppress(OSError, ValueError):
         while not done.is_set():
             phase = f": {context.phase}" if context.phase else ""
             text = f"firesteel is compiling {context.function}{phase} ({time.perf_counter() - start:.0f} s)"
             text = " ".join(logs.without_controls(text).split())
-            print(ERASE + text[: shutil.get_terminal_size().columns - 1], end="", file=stream, flush=True)
+            width = min(max(width, len(text)), shutil.get_terminal_size().columns - 1)
+            print(f"\r{text[:width]:{width}}", end="", file=stream, flush=True)
             done.wait(REDRAW_SECONDS)
-        print(ERASE, end="", file=stream, flush=True)
+        print(f"\r{'':{width}}\r", end="", file=stream, flush=True)
 
 
 # The interpreter's steps through the user's code, for the `trace_*` artifacts and for journals

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from firesteel.platform import current_platform
 from firesteel.support.interrupts import synchronous
 from firesteel.support.tested import Shortcut, is_tested
 
@@ -373,7 +374,6 @@ def _changed(start: int, size: int, action: Callable[[], object]) -> list[int]:
 
 GENERATOR_MUTEX = 2 * WORD  # after the pointer to its virtual functions, and its counts of references
 TWISTER_LEFT, TWISTER_NEXT, TWISTER_STATE = 8, 16, 20  # in its engine, which starts with the seed
-_MUTEX_SIZES = 40, 48  # on x86-64 and on AArch64
 _AFTER_MUTEX = 3 * WORD  # the device, the dispatch keys and the Python object
 
 
@@ -385,10 +385,10 @@ def twister_offset() -> int:
     seed = 0x0123456789ABCDEF
     probe = torch.Generator().manual_seed(seed)
     start = address_of(probe)
-    for size in _MUTEX_SIZES:
-        offset = GENERATOR_MUTEX + size + _AFTER_MUTEX
-        unlocked_then_the_cpu = bytes(size) + struct.pack("bb", 0, -1)
-        if ctypes.string_at(start + GENERATOR_MUTEX, size + 2) == unlocked_then_the_cpu:
+    for mutex in current_platform().unlocked_mutexes:
+        offset = GENERATOR_MUTEX + len(mutex) + _AFTER_MUTEX
+        unlocked_then_the_cpu = mutex + struct.pack("bb", 0, -1)
+        if ctypes.string_at(start + GENERATOR_MUTEX, len(unlocked_then_the_cpu)) == unlocked_then_the_cpu:
             fields = struct.unpack("Qi?II", ctypes.string_at(start + offset, TWISTER_STATE + 4))
             return offset if fields == (seed, 1, True, 0, seed % 2**32) else 0
     return 0

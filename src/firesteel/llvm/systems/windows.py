@@ -15,18 +15,19 @@ if TYPE_CHECKING:
 INFINITE = -1
 
 # A stack grows by one guard page at a time. So a function with a large frame first calls this, with the frame's size in
-# rax, to touch each page in order. It may change only r10, r11 and the flags.
+# rax, to touch each page in order. It must keep every register: LLVM counts on r10 and r11 too.
 STACK_PROBE = bytes.fromhex(
-    "4989e2"  # mov r10, rsp
-    "4989e3"  # mov r11, rsp
-    "4929c3"  # sub r11, rax
-    "4981ea00100000"  # next: sub r10, 4096
-    "4d39da"  # cmp r10, r11
-    "4d0f42d3"  # cmovb r10, r11
-    "418402"  # test [r10], al
-    "4d39da"  # cmp r10, r11
-    "77ea"  # ja next
-    "c3"  # ret
+    "5152"  # push rcx; push rdx
+    "488d4c2418"  # lea rcx, [rsp + 24]
+    "4889ca"  # mov rdx, rcx
+    "4829c2"  # sub rdx, rax
+    "4881e900100000"  # next: sub rcx, 4096
+    "4839d1"  # cmp rcx, rdx
+    "480f42ca"  # cmovb rcx, rdx
+    "8401"  # test [rcx], al
+    "4839d1"  # cmp rcx, rdx
+    "77eb"  # ja next
+    "5a59c3"  # pop rdx; pop rcx; ret
 )
 
 

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from firesteel.platform import current_platform
+from firesteel.platform import unlock_after_fork
 from firesteel.support.lines import Stack, UserLine
 
 # An integer expression as JSON: a number, the name of a scalar, or a key of OPERATIONS with its operands.
@@ -31,7 +31,7 @@ OPERATIONS: Mapping[str, Callable[[list[int]], int]] = {
 
 timers = ctypes.c_int64(0)  # how many blocks are open. Each native call reads it
 _lock = threading.RLock()  # a signal's handler may call compiled code
-current_platform().register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+unlock_after_fork(_lock)
 _open: list[tuple[list[KernelTime], dict[tuple[RunProfile, int], KernelTime]]] = []
 
 
