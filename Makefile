@@ -19,7 +19,7 @@ ROWS ?= minilm bert vit resnet50 generate quality
 CHECKS ?= threads stalls variants encoder latency
 LOWBIT ?= build/lowbit
 
-.PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix bench
+.PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix test-windows bench
 .PHONY: bench-breadth bench-families bench-operators bench-serving bench-lowbit test-operators test-derivatives fuzz soak
 .PHONY: bench-threads bench-cores test-cpython test-neon test-triton test-torchao test-gpu bench-gpu bench-torchao
 
@@ -82,6 +82,10 @@ test-install: setup  ## install from a wheel and from a git URL, and run each ou
 
 test-matrix:  ## run the tests on each supported Python, with several releases of torch
 	$(PYTHON) tools/matrix.py $(if $(ONLY),--only $(ONLY)) -- $(ARGS)
+
+test-windows:  ## run Windows' own Python and torch under Wine; needs Debian's wine and wine64, and micromamba
+	$(PYTHON) tools/wine.py -m pytest $(or $(ARGS),@tests/platform/portable.txt)
+	$(if $(ARGS),,$(PYTHON) tools/wine.py benchmarks/smoke.py --check 1.5)
 
 test-neon: setup  ## run the CPU's kernels as AArch64 code; needs Debian's qemu-user and gcc-aarch64-linux-gnu
 	PYTHONPATH=tests/targets/cpu $(PYTEST) -p emulated_neon tests/targets/cpu/test_cpu_kernels.py \

@@ -30,8 +30,8 @@ from firesteel import api, drop_in, self_test
 from firesteel.api import Explanation
 from firesteel.cache import folder, store
 from firesteel.errors import ExportError, FiresteelError, FiresteelWarning, MismatchError, OptionError, environment_flag
-from firesteel.options import DTYPES, QUANTIZE
 from firesteel.guards import checker
+from firesteel.options import DTYPES, QUANTIZE
 from firesteel.platform import current_platform
 from firesteel.report.counters import stats
 from firesteel.report.listings import columns, duration
