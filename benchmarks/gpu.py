@@ -35,7 +35,7 @@ CONTESTANTS: dict[str, Callable[[torch.nn.Module], Any]] = {
 LARGE = "bert gpt2 resnet50 vit fused_chain train_minilm train_llama".split()
 ROWS = [*(name for name in WORKLOADS if "generate" not in name), *(f"{name}-large" for name in LARGE)]
 LARGE_BATCH = 16
-WARM_UP_CALLS, ROUNDS, CALLS = 4, 7, 10
+WARM_UP_CALLS, ROUNDS, CALLS = 4, 5, 10
 
 
 class Row:

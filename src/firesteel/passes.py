@@ -78,7 +78,7 @@ def apply(function: Pass, module: fx.GraphModule) -> fx.GraphModule:
 def _check_result(function: Any, given: fx.GraphModule, result: Any) -> fx.GraphModule:
     if not isinstance(result, fx.GraphModule):
         raise OptionError(f"The pass {name_of(function)} must return a GraphModule, not {type(result).__name__}.")
-    result.meta.update({key: given.meta[key] for key in ("inputs", "functional") if key in given.meta})
+    result.meta.update({key: given.meta[key] for key in ("inputs", "functional", "visible") if key in given.meta})
     if not _keeps_shapes(function):
         try:
             result.graph.lint()

@@ -31,8 +31,13 @@ _MARGINS: dict[str, Callable[[ix.Index], ix.Index]] = {  # from the difference o
 _OPPOSITES = {">=": "<", ">": "<=", "<=": ">", "<": ">=", "==": "!=", "!=": "=="}
 _RELATIONS = {getattr(operator, name): sign for name, sign in zip("ge gt le lt eq ne".split(), _MARGINS)}
 _AS_IN_SYMPY: dict[object, str] = {
-    operator.add: "Add", operator.mul: "Mul", operator.floordiv: "FloorDiv", operator.mod: "Mod",
-    min: "Min", max: "Max", operator.pow: "Pow",
+    operator.add: "Add",
+    operator.mul: "Mul",
+    operator.floordiv: "FloorDiv",
+    operator.mod: "Mod",
+    min: "Min",
+    max: "Max",
+    operator.pow: "Pow",
 }
 _EXACT_DENOMINATOR = 1 << 20  # a float with so few bits times a size needs no rounding
 

@@ -76,7 +76,7 @@ def partition(joint: JointGraph) -> tuple[fx.GraphModule, dict[str, BackwardGrap
     planner = joint.planner
     results, new_values, gradients = map(list, outputs_of(joint.graph))
     planner.results = results  # as the passes left them
-    clusters = {}
+    clusters, visible = {}, len(results)
     with isolated(joint.fakes), plain_modes():
         if joint.trains:
             splitter = Splitter(joint.traced, joint.backward, results, planner.result_storages)
@@ -88,6 +88,7 @@ def partition(joint: JointGraph) -> tuple[fx.GraphModule, dict[str, BackwardGrap
         body = [node for node in joint.graph.nodes if node in needed]
         writes = dict(zip(joint.writes, new_values))
         forward = extract(joint.traced.builder, joint.inputs, body, planner.results, writes)
+    forward.meta["visible"] = visible  # the results after these are only saved for the backward pass
     return forward, {backward_name(at): each.graph for at, each in clusters.items() if each.graph}, wrapper
 
 

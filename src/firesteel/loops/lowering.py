@@ -16,7 +16,8 @@ from firesteel.loops.lower.rules import RULES
 from firesteel.loops.regions import Regions
 from firesteel.loops.schedule.fuse import fuse
 from firesteel.loops.schedule.memory_plan import plan_arena
-from firesteel.loops.schedule.step_builder import StepBuilder, hoist_calls
+from firesteel.loops.schedule.step_builder import StepBuilder
+from firesteel.loops.schedule.step_order import hoist_calls, hoist_checks
 from firesteel.options import Options
 from firesteel.report.counters import timed
 from firesteel.report.logs import log
@@ -33,7 +34,8 @@ def lower(graph: fx.GraphModule, options: Options, target: Target) -> ir.Program
         cx = Context(target, options.trades_exactness)
         lowered = Regions(cx, graph).run()
         builder = StepBuilder(cx, fuse(cx, lowered), lowered.inputs, "t")
-        steps = _fuse_consumers(hoist_calls(builder.build(), cx.hint), target)
+        ordered = hoist_calls(builder.build(), cx.hint)
+        steps = _fuse_consumers(hoist_checks(ordered) if target.is_asynchronous else ordered, target)
         offsets, arena_bytes = plan_arena(steps, cx.hint)
 
         outputs = builder.for_host(lowered.outputs)

@@ -28,7 +28,8 @@ from firesteel.loops.lower.rules import require
 from firesteel.loops.lower.stages import BufferStage, Computed, Expansion, Lazy, Stage, StridedView
 from firesteel.loops.schedule.fuse import fuse
 from firesteel.loops.schedule.loop_bodies import copy_of, in_place, stencils_out_of_place, without_invariants
-from firesteel.loops.schedule.step_builder import StepBuilder, hoist_calls
+from firesteel.loops.schedule.step_builder import StepBuilder
+from firesteel.loops.schedule.step_order import hoist_calls
 from firesteel.runtime.ops import higher_order
 from firesteel.support.fx_nodes import Body, bodies_of, nested_nodes, outputs_of, placeholders, target_of, value_of
 from firesteel.support.trees import leaves

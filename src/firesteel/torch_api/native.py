@@ -1,5 +1,6 @@
 """The names and codes by which native code reaches tensors, and the bookkeeping that a native call owes torch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -52,3 +53,30 @@ def end_span(span: Any) -> None:
 def forget_cublas_workspaces() -> None:
     """Make the next GEMM on each stream allocate a new workspace, which a CUDA graph's capture puts in its pool."""
     _C._cuda_clearCublasWorkspaces()
+
+
+def raw_cuda_stream(index: int) -> int:
+    """Give the driver's handle of a GPU's current stream."""
+    return _C._cuda_getCurrentRawStream(index)  # type: ignore[no-any-return]
+
+
+def cuda_precision() -> tuple[object, ...]:
+    """Give the settings by which ATen chooses among cuBLAS's and cuDNN's kernels."""
+    return (
+        _C._get_fp32_precision_getter("cuda", "matmul"),
+        _C._get_fp32_precision_getter("cuda", "conv"),
+        _C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        _C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        _C._get_cublas_allow_fp16_accumulation(),
+        _C._get_cudnn_deterministic(),
+        _C._get_deterministic_algorithms(),
+    )
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    return _C._storage_Use_Count(storage._cdata)  # type: ignore[no-any-return]
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Copy tensors of one dtype, in one launch if they are dense."""
+    torch._foreach_copy_(list(targets), list(sources))

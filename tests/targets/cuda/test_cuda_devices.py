@@ -19,8 +19,8 @@ from firesteel.cache import codec
 from firesteel.compare.reruns import Tape, is_random
 from firesteel.options import Options
 from firesteel.report.logs import captured
-from firesteel.runtime.cuda import graphs, launch
-from firesteel.runtime.cuda.launch import KernelForm, StoreOrder, choose_config
+from firesteel.runtime.cuda import driver, graphs, launch
+from firesteel.runtime.cuda.blocks import KernelForm, StoreOrder, choose_config
 from firesteel.runtime.transactions.random_streams import RandomState
 from firesteel.targets import cuda
 from firesteel.targets.cuda.compile import compile_graph
@@ -59,8 +59,12 @@ def test_products_and_the_cpus_share_of_a_mixed_graph_stay_in_aten():
             make_fx(mixed, tracing_mode="fake")(*inputs), Options(mode="reduce-overhead"), GPU
         ).source
     host = source.partition("def run(")[2]
-    assert all(name in host for name in ("_aten_exp(", "_aten_mm(", "_aten__to_copy(", "with _on_device("))
-    assert host.count("launch_kernel") == 1 and "libdevice.sin" in source and "libdevice.exp" not in source
+    assert all(name in host for name in ("_aten_exp(", "_mm(", "_aten__to_copy(", "with _on_device("))
+    assert (
+        host.partition("return")[0].count("launch_kernel") == 1
+        and "libdevice.sin" in source
+        and "libdevice.exp" not in source
+    )
     assert "CudaGraphRunner" not in source and "uses a tensor on cpu" in texts[0]
 
 
@@ -97,6 +101,22 @@ def test_a_seed_from_a_replay_is_on_the_cpu_outside_a_capture(is_capturing, monk
     assert launch.placed_seed(seed) is (seed if is_capturing else seed.cpu())
 
 
+def test_checks_of_inputs_come_first_and_are_sent_once():
+    def lookups(ids):
+        rows = torch.ones(9, 9, device=GPU).index_select(0, ids.select(0, 0))
+        return [(rows @ rows.T).gather(1, ids.cumsum(1))]
+
+    host = source_on_a_gpu(lookups, 4, 4, dtype=torch.int64).partition("def run(")[2]
+    before, after = host.split("flag.send()")
+    assert before.count("flag.tensor") == 2 and "flag.tensor" not in after and "_mm(" in after
+
+
+@pytest.mark.parametrize("rows, launches", [(16, 1), (1 << 20, 2)])
+def test_a_small_broadcast_operand_is_recomputed_to_save_a_launch(rows, launches):
+    host = source_on_a_gpu(lambda x: [x * x.select(0, 0).exp().rsqrt()], rows, 64).partition("def run(")[2]
+    assert host.partition("return")[0].count("launch_kernel") == launches
+
+
 def test_log_sigmoid_keeps_no_buffer_on_a_gpu():
     source = source_on_a_gpu(aten.log_sigmoid_forward, 3, 5)
     assert "launch_kernel" in source and "empty_strided((0,)" in source
@@ -124,7 +144,6 @@ def test_autocasts_softmax_is_a_kernel_that_never_rounds_to_half(softmax):
 )
 def test_a_number_on_the_cpu_joins_a_kernel_unless_that_would_round_it(use, is_moved, monkeypatch):
     monkeypatch.setattr(cuda, "device_for", lambda devices: GPU)
-    monkeypatch.setattr(launch, "load_kernels", lambda source: {})
     with FakeMode():
         x = torch.empty(3, 3, device=GPU)
     graph = torch.fx.Graph()
@@ -241,9 +260,9 @@ def test_no_other_capture_or_collection_can_start_during_a_capture(monkeypatch):
 
 
 def test_a_call_with_an_input_on_another_device_is_not_recorded(monkeypatch):
-    monkeypatch.setattr(graphs, "current_stream", lambda device: 0)
+    monkeypatch.setattr(driver, "current_stream", lambda device: 0)
     monkeypatch.setattr(graphs, "capture", mock.Mock(side_effect=AssertionError))
-    run = graphs.CudaGraphRunner(lambda x, seed: (x + 1,), CPU, ())
+    run = graphs.CudaGraphRunner(lambda x, seed: (x + 1,), CPU, (), 1)
     assert [run(torch.tensor(turn), torch.empty((), device="meta"))[0] for turn in range(3)] == [1, 2, 3]
 
 

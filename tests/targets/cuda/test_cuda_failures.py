@@ -2,37 +2,35 @@
 
 import contextlib
 import warnings
+from unittest import mock
 
 import pytest
 import torch
-from triton_harness import sample, triton_target
+from triton_harness import name_of, sample, triton_target
 
 import firesteel
-from firesteel.runtime.cuda import launch
+from firesteel.runtime.cuda import binaries, launch
+from firesteel.runtime.cuda.driver import LaunchError
 
 
 @pytest.fixture
 def triton(monkeypatch):
-    """Its `fails` decides, from a kernel's name and its arguments, whether Triton can compile it."""
-    from triton.runtime import interpreter, jit
+    """Its `fails` decides, from a kernel's name, whether Triton can compile it."""
 
     class Triton:
-        fails = staticmethod(lambda name, arguments: False)
+        fails = staticmethod(lambda name: False)
 
-    def failing(run):
-        def wrapper(function, *arguments, **options):
-            if Triton.fails(function.fn.__name__, arguments):
-                raise RuntimeError("Failed to find C compiler")
-            return run(function, *arguments, **options)
+    def failing(kernel, device):
+        if Triton.fails(name_of(kernel)):
+            raise LaunchError("ptxas is missing")
+        return load(kernel, device)
 
-        return wrapper
-
-    for cls in (interpreter.InterpretedFunction, jit.JITFunction):
-        monkeypatch.setattr(cls, "run", failing(cls.run))
     monkeypatch.setenv("FIRESTEEL_STRICT", "0")
     monkeypatch.setattr(launch, "_reported", set())
     with triton_target() as Triton.launches:
-        yield Triton
+        load = binaries.load
+        with mock.patch.object(binaries, "load", failing):
+            yield Triton
 
 
 @contextlib.contextmanager
@@ -41,7 +39,7 @@ def one_warning():
         warnings.simplefilter("always")
         yield
     (text,) = [str(each.message) for each in said if each.category is firesteel.FiresteelWarning]
-    assert "Failed to find C compiler" in text and "operator by operator" in text
+    assert "ptxas is missing" in text and "operator by operator" in text
 
 
 def gradient(function):
@@ -53,7 +51,7 @@ def wave(x):
     return x.sin() * x
 
 
-def test_without_a_c_compiler_all_graphs_share_one_warning(triton):
+def test_with_a_broken_triton_all_graphs_share_one_warning(triton):
     triton.fails, fast = lambda *_: True, firesteel.compile(wave)
     with one_warning():
         for _ in range(3):
@@ -98,7 +96,7 @@ def test_a_new_specialisation_repeats_no_write_and_no_draw(triton, program, kern
         torch.manual_seed(0)
         counts, totals = sample(5), sample(3)
         results = [function(counts, totals, sample(size)) for size in (9, 10)]
-        triton.fails = lambda name, arguments: name == kernel
+        triton.fails = lambda name: name == kernel
         unaligned = [sample(1 + len(each))[1:].copy_(each) for each in (counts, totals)]
         return results, function(*unaligned, sample(32)), unaligned, torch.rand(1, device=counts.device)
 
@@ -111,5 +109,5 @@ def test_a_new_specialisation_repeats_no_write_and_no_draw(triton, program, kern
 def test_strict_mode_raises(triton, monkeypatch):
     monkeypatch.setenv("FIRESTEEL_STRICT", "1")
     triton.fails = lambda *_: True
-    with pytest.raises(firesteel.CompilerError, match="C compiler"):
+    with pytest.raises(firesteel.CompilerError, match="ptxas"):
         firesteel.compile(wave, verify="never")(sample(9))

@@ -1,17 +1,29 @@
 """`mode="reduce-overhead"`. With no GPU, a recorder of operators and launches stands in for CUDA's own."""
 
+import ctypes
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from triton_harness import DEVICE, ON_GPU, indices, sample, triton_target
 
 import firesteel
 from firesteel.report.logs import captured
-from firesteel.runtime.cuda import graphs, launch
+from firesteel.runtime.cuda import graphs
+from firesteel.support.strides import span
+
+
+def by_address(tensor):
+    """An alias that does not keep its memory alive."""
+    size = span(tensor.shape, tensor.stride()) * tensor.itemsize
+    with torch._C._DisableTorchDispatch():
+        memory = torch.frombuffer((ctypes.c_char * size).from_address(tensor.data_ptr()), dtype=tensor.dtype)
+        return memory.as_strided(tensor.shape, tensor.stride())
 
 
 class Recorder(TorchDispatchMode):
@@ -19,23 +31,22 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.work = []
+        self.work, self.pool = [], []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         assert op is not torch.ops.aten._local_scalar_dense.default, "a capture cannot wait for the device"
         result = op(*args, **kwargs or {})
+        self.pool.append(result)
         if not op.is_view and "empty" not in str(op):
-            self.work.append(lambda: result.data.copy_(op(*args, **kwargs or {})))
+            target, args = tree_map_only(torch.Tensor, by_address, (result, args))
+            self.work.append(lambda: target.copy_(op(*args, **kwargs or {})))
             result.view(-1).view(torch.uint8).fill_(0xFF)
         return result
 
 
 def capture(function, device):
-    recorder, real = Recorder(), launch.launch
-    with (
-        mock.patch.object(launch, "launch", lambda *job: recorder.work.append(functools.partial(real, *job))),
-        recorder,
-    ):
+    recorder = Recorder()
+    with mock.patch("triton_harness.submit", lambda *job: recorder.work.append(functools.partial(*job))), recorder:
         result = function()
     return lambda: [step() for step in recorder.work], result
 
@@ -44,7 +55,6 @@ def capture(function, device):
 def target(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(graphs, "capture", capture)
-        monkeypatch.setattr(graphs, "current_stream", lambda device: 0)
     with triton_target():
         yield
 
@@ -139,6 +149,61 @@ def test_training_replays_forward_and_backward():
     losses = [[function(x).sum() for x in inputs] for function in (fast, model)]  # all forwards before any backward
     torch.testing.assert_close(*([torch.autograd.grad(loss, model[0].weight) for loss in each] for each in losses))
     assert recordings() >= 2
+
+
+def test_saved_tensors_are_lent_until_their_backward_pass():
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 1)).to(DEVICE)
+    fast, recordings = compiled(model)
+    gradients = lambda loss: torch.autograd.grad(loss.sum(), list(model.parameters()))
+    inputs = [sample(3, 8) + shift for shift in range(4)]
+    with captured("cudagraphs") as texts:
+        torch.testing.assert_close([gradients(fast(x)) for x in inputs], [gradients(model(x)) for x in inputs])
+    assert recordings() == 2 and all(text.partition("positions")[2].count(",") <= 1 for text in texts), texts
+    waiting = [fast(x) for x in inputs]  # the first has the graph's memory
+    torch.testing.assert_close(list(map(gradients, waiting)), [gradients(model(x)) for x in inputs])
+
+
+def test_a_change_of_precision_reaches_the_products():
+    x, function = sample(256, 256), lambda x: (x @ x).sin()
+    fast, recordings = compiled(function, verify="never")
+    for precision in ("high", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        torch.testing.assert_close([fast(x) for _ in range(3)], [function(x)] * 3, rtol=1e-4, atol=1e-4)
+    assert recordings() == 2
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_failed_check_is_seen_by_its_own_call_alone(mode):
+    def checked(x):
+        torch._check_tensor_all(x > -50)
+        return (x @ x).sin()
+
+    fast, good = firesteel.compile(checked, mode=mode, fullgraph=True), sample(64, 64)
+    for turn in range(12):
+        if ON_GPU:
+            torch.cuda._sleep(5_000_000)  # the host is ahead, and must not see the last call's flag
+        if turn % 3 == 2:
+            with pytest.raises(RuntimeError, match="Expected cond to be True"):
+                fast(good - 100)
+        else:
+            reruns = firesteel.stats()["reruns"]
+            torch.testing.assert_close(fast(good + 0), checked(good), rtol=1e-4, atol=1e-4)
+            assert firesteel.stats()["reruns"] == reruns
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_new_threads_and_the_users_own_capture():
+    function = lambda table, picks: table[picks].sin() * 2
+    fast, table, picks = firesteel.compile(function), sample(10, 30), indices(10, 7)
+    fast(table, picks)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(fast, [table + shift for shift in range(40)], [picks] * 40))
+    torch.testing.assert_close(results, [function(table + shift, picks) for shift in range(40)])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = fast(table, picks)
+    table.add_(1)
+    graph.replay()
+    torch.testing.assert_close(result, function(table, picks))
 
 
 @pytest.mark.parametrize(

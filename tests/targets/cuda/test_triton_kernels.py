@@ -21,9 +21,9 @@ def all_launches(pytestconfig):
     launches = []
     yield launches
     if not ON_GPU:
-        counts = assert_compile_ahead(launches)
+        count = assert_compile_ahead(launches)
         with pytestconfig.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
-            print(f"\nCompiled ahead of time: {counts}")
+            print(f"\nCompiled for sm_80 and sm_90: {count} kernels")
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def check(launches, function, *inputs, tolerance=1e-4, **options):
     results = (fast(*ours), ours), (function(*eager), eager)
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance, equal_nan=True)
     assert len(launches) > before
-    return [each["name"].partition("_")[2] for each in launches[before:]]
+    return [each.name.partition("_")[2] for each in launches[before:]]
 
 
 def normalise_in_place(x):
@@ -111,7 +111,7 @@ def test_integer_division_at_its_edges(dtype, launches):
 def test_few_long_reductions_are_split_between_programs(launches):
     assert check(launches, lambda x: x.sum(), sample(70_001), tolerance=1e-3) == ["stage0", "last"]
     assert check(launches, lambda x: x.sin().softmax(1), sample(2, 20_001)) == ["stage0", "stage1", "stage2"]
-    assert all(each["programs"] > 2 for each in launches if "pass" in each["name"])
+    assert all(each.programs > 2 for each in launches if "stage" in each.name)
 
 
 def test_symbolic_sizes_and_scalars_share_one_graph(launches):
@@ -123,14 +123,11 @@ def test_symbolic_sizes_and_scalars_share_one_graph(launches):
     assert len(launches) >= 3 and (firesteel.stats() - before)["graphs"] <= 2  # a float turns symbolic as it changes
 
 
-def test_integers_that_triton_specialises(launches):
+def test_integers_of_any_sign_and_alignment(launches):
     function = lambda x, n: (torch.arange(x.shape[0], device=x.device) - 3) // n + x.roll(n)
     fast = firesteel.compile(function, dynamic=True, verify="never")
     for size, n in ((5, 2), (7, 3), (32, 16), (5, 1), (6, -2)):
         torch.testing.assert_close(fast(sample(size), n), function(sample(size), n))
-    if not ON_GPU:  # a 1 becomes a constant
-        ones = lambda arguments: [1 if type(each) is int else each for each in arguments[:-4]] + arguments[-4:]
-        launches += [{**each, "arguments": ones(each["arguments"])} for each in launches]
 
 
 @slow
@@ -138,7 +135,7 @@ def test_wide_indices(launches, monkeypatch):
     monkeypatch.setattr(launch, "INT32_BOUND", 0)
     for name in ("pointwise", "long softmax", "embedding", "scatter add"):
         check(launches, *QUICK[name])
-    assert all(each["arguments"][-1] == {"type": "int64"} for each in launches)
+    assert all(each.kernel.has_wide_indices for each in launches)
 
 
 @slow
@@ -146,7 +143,7 @@ def test_indices_widen_before_they_overflow(launches):
     x = torch.empty(2**31 + 100, dtype=torch.uint8, device=DEVICE)
     picked = x[5 :: 2**29].copy_(torch.arange(5))
     assert firesteel.compile(lambda x: x + 1, verify="never")(picked).tolist() == [1, 2, 3, 4, 5]
-    assert launches[-1]["arguments"][-1] == {"type": "int64"}
+    assert launches[-1].kernel.has_wide_indices
 
 
 def test_deterministic_scatters_go_in_order(launches):
@@ -155,7 +152,7 @@ def test_deterministic_scatters_go_in_order(launches):
         check(launches, *QUICK["scatter add"], tolerance=1e-6 * ON_GPU)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert launches[-1]["arguments"][-3] == 1
+    assert launches[-1].kernel.config.r_block == 1
 
 
 @pytest.mark.skipif(ON_GPU, reason="eager's own error is a device-side assertion, which ends the process's use of CUDA")
@@ -177,7 +174,7 @@ def test_a_bad_index_raises_eagers_error_after_eagers_effects(launches):
                 result = None
             outcomes.append((result, cache, total))
         torch.testing.assert_close(*outcomes)
-    assert any("if tl.load(flag)" in each["source"] for each in launches)
+    assert any("if tl.load(flag)" in each.kernel.source for each in launches)
 
 
 class Transformer(nn.Module):

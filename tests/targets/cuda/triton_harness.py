@@ -1,17 +1,18 @@
 """Runs the CUDA target on a GPU if FIRESTEEL_TEST_GPU is set, and otherwise on CPU tensors in Triton's interpreter.
 
-Interpreted, it also notes each launch, for `compile_ahead.py` to compile as a GPU's driver would.
+Interpreted, it also notes each launch, for `compile_ahead.py` to compile for real GPUs.
 """
 
 import contextlib
-import json
-import linecache
-import math
+import ctypes
 import os
+import pickle
+import re
 import subprocess
 import sys
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy
@@ -20,7 +21,7 @@ import torch
 
 import firesteel
 from firesteel import pipeline
-from firesteel.runtime.cuda import launch
+from firesteel.runtime.cuda import binaries, driver
 from firesteel.targets import cuda
 
 ON_GPU = bool(os.environ.get("FIRESTEEL_TEST_GPU"))
@@ -44,62 +45,99 @@ def libdevice_function(name):
     return function
 
 
+def convert_float(data, source, result, rounding):
+    """The interpreter's own conversion to bfloat16 truncates, and a GPU's rounds."""
+    if result == tl.bfloat16:
+        return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
+    return torch.tensor(data).view(torch.bfloat16).float().numpy()
+
+
+def interpreted(kernel, device):
+    """The interpreter takes tensors, and uses only their addresses and dtypes."""
+    function = binaries.function_of(kernel.source)
+    at = lambda address, dtype: torch.frombuffer((ctypes.c_char * 8).from_address(address), dtype=dtype)
+
+    def launch(width, height, words):
+        arguments = [
+            word if dtype is None else at(word, dtype) if word else torch.empty(0, dtype=dtype)
+            for word, dtype in zip(words, kernel.parameters, strict=True)
+        ]
+        with numpy.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            function[width, height](*arguments, **kernel.constants())
+
+    return launch
+
+
+class ImmediateReadback:
+    def send(self, source):
+        self.source = source
+
+    def receive(self):
+        return int(self.source)
+
+
+class Launched(NamedTuple):
+    kernel: binaries.Specialization
+    programs: int
+
+    @property
+    def name(self):
+        return name_of(self.kernel)
+
+
+def name_of(kernel):
+    return re.match(r"def (\w+)", kernel.source)[1]
+
+
+def submit(launch, *arguments):
+    """All launches come through here, for a test to put them off."""
+    launch(*arguments)
+
+
 @contextlib.contextmanager
 def triton_target():
     """Send every graph to the CUDA target, and give a list of the launches."""
     from triton.language.extra import libdevice
+    from triton.runtime import interpreter
 
     from firesteel.targets.cuda import expressions
 
-    launches, real_launch = [], launch.launch
+    launches, load = [], binaries.load if ON_GPU else interpreted
 
-    def noting(function, grid, arguments, warps):
-        launches.append(describe(function, grid, arguments, warps))
-        with numpy.errstate(all="ignore"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            real_launch(function, grid, arguments, warps)
+    def noting(kernel, device):
+        loaded = load(kernel, device)
 
+        def launch(width, height, words):
+            launches.append(Launched(kernel, width * height))
+            submit(loaded, width, height, words)
+
+        return launch
+
+    stand_ins = [(binaries, "load", noting)]
+    if not ON_GPU:
+        texts = (text for text in expressions.FOR_DOUBLES.values() if text.startswith("libdevice."))
+        names = (text.removeprefix("libdevice.").partition("(")[0] for text in texts)
+        stand_ins += [(libdevice, name, libdevice_function(name)) for name in names]
+        stand_ins += [(interpreter, "_convert_float", convert_float), (cuda, "device_for", lambda devices: DEVICE)]
+        stand_ins += [(driver, "Readback", ImmediateReadback), (driver, "current_stream", lambda device: 0)]
+        stand_ins.append((pipeline, "code_generator", pipeline.accelerator_generator))
     with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.object(launch, "launch", noting))
-        if not ON_GPU:
-            patches.enter_context(mock.patch.object(cuda, "device_for", lambda devices: DEVICE))
-            patches.enter_context(mock.patch.object(pipeline, "code_generator", pipeline.accelerator_generator))
-            texts = (text for text in expressions.FOR_DOUBLES.values() if text.startswith("libdevice."))
-            for name in (text.removeprefix("libdevice.").partition("(")[0] for text in texts):
-                patches.enter_context(mock.patch.object(libdevice, name, libdevice_function(name)))
+        for stand_in in stand_ins:
+            patches.enter_context(mock.patch.object(*stand_in))
         firesteel.reset()
         yield launches
     firesteel.reset()
 
 
-def describe(function, grid, arguments, warps):
-    def plain(value):
-        if isinstance(value, torch.Tensor):
-            return {"tensor": str(value.dtype).removeprefix("torch."), "is_aligned": value.data_ptr() % 16 == 0}
-        return value if isinstance(value, int) else {"type": value.name}
-
-    source = "".join(linecache.getlines(function.fn.__code__.co_filename))
-    name, arguments = function.fn.__name__, [plain(each) for each in arguments]
-    return {"source": source, "name": name, "arguments": arguments, "warps": warps, "programs": math.prod(grid)}
-
-
-def alone(job):
-    """A launch without its graph's other kernels and its own name, so that equal ones are compiled once."""
-    header, *functions = job["source"].split("\n\n\n")
-    (function,) = (each for each in functions if f"def {job['name']}(" in each)
-    source = f"{header}\n\n\n{function.replace(job['name'], 'kernel')}\nlauncher = Launcher(kernel, None)\n"
-    return {"source": source, "arguments": job["arguments"], "warps": job["warps"]}
-
-
 def assert_compile_ahead(launches):
     """Triton is either an interpreter or a compiler in one process, so this takes another."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command, jobs = [sys.executable, Path(__file__).with_name("compile_ahead.py")], list(map(alone, launches))
-    done = subprocess.run(command, input=json.dumps(jobs), env=environment, text=True, stdout=subprocess.PIPE)
-    assert done.returncode == 0
-    counts = json.loads(done.stdout)
-    assert jobs and [each["launches"] for each in counts.values()] == [len(jobs)] * 2
-    return counts
+    kernels = {each.kernel._replace(source=each.kernel.source.replace(each.name, "kernel")) for each in launches}
+    command = [sys.executable, Path(__file__).with_name("compile_ahead.py")]
+    done = subprocess.run(command, input=pickle.dumps(kernels), env=environment, stdout=subprocess.PIPE, check=True)
+    assert kernels and int(done.stdout) == len(kernels)
+    return len(kernels)
 
 
 def sample(*sizes, dtype=torch.float32):

@@ -84,6 +84,8 @@ class Target:
     ordered_split: ReductionSplit | None = None  # the same for scans and scatters, whose parts take more work in all
     hadamard_block: int = 0  # the largest that a `Hadamard` statement may have
     attention_strip: int = 0  # the queries for which attention skips keys together, if it does
+    launch_work: int = 0  # so many operations take as long as one more kernel does
+    is_asynchronous: bool = False  # the host runs ahead of the kernels, until it has to know that their checks held
     has_aten: bool = True  # without it, no operator is declined for the sake of speed
     contractions: frozenset[type] = frozenset()  # the kinds that it has kernels for
     dot_products: tuple[DotProduct, ...] = ()

@@ -478,7 +478,8 @@ def _worth_inlining(cx: Context, stage: Computed, uses: Sequence[Use]) -> bool:
     reached = sum(cx.hint(trip_count(group.loops_of(read.indices))) for group, read in distinct.values())
     is_partial = all(read.mask for _, read in uses) or THIN_SLICE * reached <= cx.count(stage.sizes)
     repeats = MAX_MASKED_REPEATS if stage.own_cost <= CHEAP and is_partial else 1
-    return evaluations <= repeats * cx.count(stage.sizes) and _can_inline(cx, stage, uses)
+    saves_a_launch = len(distinct) == 1 and evaluations * max(stage.own_cost, 1) < cx.target.launch_work
+    return (saves_a_launch or evaluations <= repeats * cx.count(stage.sizes)) and _can_inline(cx, stage, uses)
 
 
 def _can_inline(cx: Context, stage: Computed, uses: Sequence[Use]) -> bool:

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from firesteel.loops import ir
-from firesteel.loops.ir.analysis import calls_in, reads, scalars_defined_by, writes
+from firesteel.loops.ir.analysis import writes
 from firesteel.loops.ir.axes import address, bindings, dense, inverse, rewrite, varying
 from firesteel.loops.ir.index import Symbol, dot, extent_of, symbols_of
 from firesteel.loops.ir.rewrite import relocated
 from firesteel.loops.lower.context import Context
-from firesteel.loops.lower.layout import Hint
 from firesteel.loops.lower.stages import (
     BufferStage,
     Computed,
@@ -34,7 +33,6 @@ from firesteel.loops.schedule.linearize import CanonicalKernel, EpilogueLoops, L
 from firesteel.support.trees import leaves, map_leaves
 
 RECENT_CHECKS = 8  # how far back a check is compared with others, to drop a repeat
-MAX_HOISTED_BYTES = 64 << 20  # results that are made early are live for longer
 
 
 class StepBuilder:
@@ -230,30 +228,3 @@ def _repeats_a_check(check: ir.Launch, steps: Sequence[ir.ProgramStep]) -> bool:
         if (step.pointers, step.scalars, step.kernel) == (check.pointers, check.scalars, check.kernel):
             return True
     return False
-
-
-def hoist_calls(steps: Sequence[ir.ProgramStep], hint: Hint) -> list[ir.ProgramStep]:
-    """Lengthen the runs of native steps: a pure call that needs nothing from the current run goes ahead of it.
-
-    Calls keep their order among themselves, and with it the random stream. The expansions of one body define the same
-    scalars, so a call that defines one again stays behind the kernels that use the old value.
-    """
-    done: list[ir.ProgramStep] = []
-    run: list[ir.ProgramStep] = []
-    written: set[str] = set()
-    defined: set[str] = set()
-    hoisted_bytes = 0
-    for step in steps:
-        if calls_in([step]):
-            hoisted_bytes += sum(hint(buffer.dense_bytes) for buffer in writes(step))
-            depends = any(buffer.name in written for buffer in reads(step))
-            stays = not (isinstance(step, ir.Call) and step.is_pure and defined.isdisjoint(scalars_defined_by(step)))
-            defined.update(scalars_defined_by(step) if isinstance(step, ir.Call) else ())
-            if depends or hoisted_bytes > MAX_HOISTED_BYTES or stays:
-                done += run
-                run, written, hoisted_bytes = [], set(), 0
-            done.append(step)
-        else:
-            run.append(step)
-            written.update(buffer.name for buffer in writes(step))
-    return done + run

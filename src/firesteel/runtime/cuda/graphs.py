@@ -2,14 +2,15 @@
 
 A graph holds addresses. An input that has been at one address on every call, as a weight is, is read where it lies,
 and each replay checks that it still is. The others are copied in. Results are copied out, so they are the caller's.
+What is only saved for the backward pass is *lent*: it stays in the graph's memory, which no replay touches meanwhile.
 """
 
 from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -19,12 +20,14 @@ from firesteel.process.collector import collector_paused
 from firesteel.report.counters import count
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Run
-from firesteel.runtime.cuda import launch
+from firesteel.runtime.cuda import driver, launch
+from firesteel.runtime.cuda.binaries import ALIGNMENT, POINTER_TYPES
+from firesteel.runtime.cuda.error_flag import RecordedFlag, recorded_flag
 from firesteel.runtime.ops.host_support import KernelError, bump_versions
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.strides import flat_view
 from firesteel.torch_api.autograd import set_version, version
-from firesteel.torch_api.native import forget_cublas_workspaces
+from firesteel.torch_api.native import copy_each, cuda_precision, forget_cublas_workspaces, storage_users
 
 MOST_RECORDINGS = 16  # of one program; each keeps the memory of a whole call
 MOST_WATCHED = 256  # sets of sizes that have been seen once
@@ -33,6 +36,8 @@ Result = TypeVar("Result")
 
 _one_capture = threading.Lock()  # torch allows one in a process, and autograd has a thread for each GPU
 _refused = threading.Event()  # each refusal may leak its memory, or leave torch's allocator broken
+_lendable: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_address_of = torch.Tensor.data_ptr
 
 
 def capture(function: Callable[[], Result], device: torch.device) -> tuple[Callable[[], None], Result]:
@@ -60,87 +65,144 @@ def _capture(function: Callable[[], Result], device: torch.device) -> tuple[Call
     return graph.replay, result
 
 
-def current_stream(device: torch.device) -> Hashable | None:
-    """Identify the current stream. Give None inside the user's own capture, which records the kernels as they are."""
-    return None if torch.cuda.is_current_stream_capturing() else torch.cuda.current_stream(device).cuda_stream
-
-
 class _InputPosition(NamedTuple):
     """Stands for an input in an undo log, which must not keep it alive."""
 
     position: int
 
 
-class _Recording(NamedTuple):
-    replay: Callable[[], None]
-    copied: dict[int, torch.Tensor]  # by the position of the input
-    outputs: Sequence[Any]
-    flag: torch.Tensor | None
-    undo_log: Sequence[Sequence[Any]]
+class _Copies:
+    """Copies between some of a graph's own tensors and others like them, with one launch for each dtype."""
+
+    def __init__(self, own: Mapping[int, torch.Tensor]) -> None:
+        self.own = own
+        self._irregular = [at for at, each in own.items() if not _is_dense(each)]
+        by_dtype = defaultdict(list)
+        for at in own.keys() - self._irregular:
+            by_dtype[own[at].dtype].append(at)
+        self._dense = [(positions, [own[at] for at in positions]) for positions in by_dtype.values()]
+
+    def fill_from(self, inputs: Sequence[Any]) -> None:
+        for positions, own in self._dense:
+            copy_each(own, [inputs[at] for at in positions])
+        for at in self._irregular:
+            _copy(self.own[at], inputs[at])
+
+    def clone_into(self, results: list[Any]) -> None:
+        for positions, own in self._dense:
+            copy_each(clones := list(map(torch.empty_like, own)), own)
+            for at, clone in zip(positions, clones):
+                results[at] = clone
+        for at in self._irregular:
+            results[at] = _copy(_empty_like(self.own[at]), self.own[at])
 
 
-@dataclass
+class _Recording:
+    def __init__(
+        self, replay: Callable[[], None], copied: _Copies, outputs: Sequence[Any], visible: int, flag: RecordedFlag
+    ) -> None:
+        self._replay, self._copied, self._outputs, self._flag = replay, copied, outputs, flag
+        self._results = _Copies({at: outputs[at] for at in _positions(outputs[:visible], torch.Tensor)})
+        self._lent = [at for at in _positions(outputs, torch.Tensor) if at >= visible]
+        self._storages = [outputs[at].untyped_storage() for at in self._lent]
+        self._users = list(map(storage_users, self._storages))
+        _lendable.update(self._storages)
+
+    def is_lent(self) -> bool:
+        """Whether a backward pass may still read what the last replay saved."""
+        return list(map(storage_users, self._storages)) != self._users
+
+    def run(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        self._copied.fill_from(inputs)
+        self._replay()
+        results = list(self._outputs)
+        self._results.clone_into(results)
+        for at in self._lent:
+            results[at] = results[at].detach()
+        if self._flag.has_failed():
+            for undo, *arguments in reversed(self._flag.undo_log or ()):
+                undo(*(inputs[each.position] if isinstance(each, _InputPosition) else each for each in arguments))
+            raise KernelError()
+        return tuple(results)
+
+
 class _CallPattern:
     """What is known of the calls with one stream and one value of each scalar."""
 
-    addresses: dict[int, int]  # of the inputs that have never moved
-    owners: dict[int, weakref.ref[torch.UntypedStorage]]  # at the first call, of those that could be copied
-    recording: _Recording | None = None
+    def __init__(self, inputs: Sequence[Any], tensors: Sequence[int]) -> None:
+        self.recording: _Recording | None = None
+        self.moving: list[int] = []
+        self._pin(inputs, tensors)
 
-    def narrow(self, addresses: dict[int, int]) -> None:
-        """An input has moved, so also give up on those that were only handed an earlier tensor's memory."""
-        freed = {at for at, owner in self.owners.items() if owner() is None}
-        self.addresses = {at: each for at, each in self.addresses.items() & addresses.items() if at not in freed}
+    def _pin(self, inputs: Sequence[Any], positions: Sequence[int]) -> None:
+        self._pinned, self._addresses = positions, _addresses(inputs, positions)
+        self._owners = [weakref.ref(inputs[at].untyped_storage()) for at in positions]
+
+    def follow(self, inputs: Sequence[Any], written: Sequence[int]) -> None:
+        """If an input has moved, also give up on those that were only handed an earlier tensor's memory."""
+        if (addresses := _addresses(inputs, self._pinned)) == self._addresses:
+            return
+        staying: list[int] = []
+        for at, now, before, reference in zip(self._pinned, addresses, self._addresses, self._owners):
+            owner = reference()
+            is_newly_lent = inputs[at].untyped_storage() in _lendable and owner not in _lendable
+            stays = is_newly_lent or at in written or (now == before and owner is not None)
+            (staying if stays else self.moving).append(at)
         self.recording = None
+        self._pin(inputs, staying)
 
 
 class CudaGraphRunner:
-    """Runs the first call with some sizes plainly, which compiles the kernels, and records the second."""
+    """Runs the first call with some sizes plainly, which compiles the kernels, and records the second.
 
-    def __init__(self, run: Run, device: torch.device, written: Sequence[int]) -> None:
-        self._run, self._device, self._written = run, device, written
+    The results from position `visible` on are saved for the backward pass.
+    """
+
+    def __init__(self, run: Run, device: torch.device, written: Sequence[int], visible: int) -> None:
+        self._run, self._device, self._written, self._visible = run, device, written, visible
+        self._scalars: Sequence[int] | None = None
         self._patterns: dict[Hashable, _CallPattern] = {}
         self._recordings_left = MOST_RECORDINGS
         self._lock = threading.Lock()
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         with launch.on_device(self._device), self._lock:
-            stream = current_stream(self._device)
+            stream = driver.current_stream(self._device)  # the user's own capture records the kernels as they are
             recording = None if stream is None else self._recording_for(stream, inputs)
-            if recording is not None:
-                return self._replay(recording, inputs)
+            if recording is not None and not recording.is_lent():
+                results = recording.run(inputs)
+                bump_versions(*[inputs[at] for at in self._written])
+                return results
         return self._run(*inputs)
 
-    def _recording_for(self, stream: Hashable, inputs: Sequence[Any]) -> _Recording | None:
-        tensors = {at: each for at, each in enumerate(inputs) if isinstance(each, torch.Tensor)}
-        if any(each.device != self._device for each in tensors.values()):
-            return None  # whatever fake tensors say, attention keeps its seed on the CPU unless it was captured
-        addresses = {at: each.data_ptr() for at, each in tensors.items()}
-        scalars = [repr(each) for each in inputs if isinstance(each, int | float)]
-        key = stream, *scalars, *(addresses.get(at) for at in self._written)  # a written input is never copied
-        pattern = self._patterns.get(key)
-        if pattern is None:
+    def _recording_for(self, stream: int, inputs: Sequence[Any]) -> _Recording | None:
+        if self._scalars is None:
+            self._scalars = _positions(inputs, int | float)
+        scalars = [repr(inputs[at]) for at in self._scalars]
+        key = stream, cuda_precision(), *scalars, *_addresses(inputs, self._written)  # a written input is never copied
+        if (pattern := self._patterns.get(key)) is None:
             if len(self._patterns) > MOST_WATCHED:
                 self._patterns = {key: each for key, each in self._patterns.items() if each.recording}
-            owners = {at: weakref.ref(tensors[at].untyped_storage()) for at in tensors.keys() - self._written}
-            self._patterns[key] = _CallPattern(addresses, owners)
+            self._patterns[key] = _CallPattern(inputs, _positions(inputs, torch.Tensor))
             return None
-        if not pattern.addresses.items() <= addresses.items():
-            pattern.narrow(addresses)
+        pattern.follow(inputs, self._written)
+        # Whatever fake tensors say, attention keeps its seed on the CPU unless it was captured.
+        unchecked = pattern.moving if pattern.recording else _positions(inputs, torch.Tensor)
+        if any(inputs[at].device != self._device for at in unchecked):
+            return None
         if pattern.recording is None and self._recordings_left:
             self._recordings_left -= 1
-            pattern.recording = self._record(inputs, addresses.keys() - pattern.addresses.keys())
+            pattern.recording = self._record(inputs, sorted(pattern.moving))
             if not self._recordings_left and pattern.recording:
                 log("cudagraphs", lambda: f"After {MOST_RECORDINGS} CUDA graphs, other sizes and addresses get none.")
         return pattern.recording
 
-    def _record(self, inputs: Sequence[Any], moving: set[int]) -> _Recording | None:
+    def _record(self, inputs: Sequence[Any], moving: Sequence[int]) -> _Recording | None:
         versions = [(inputs[at], version(inputs[at])) for at in self._written]
-        checks: list[tuple[torch.Tensor, Sequence[Any]]] = []
-        launch.deferred_checks.set(checks)
         try:
+            recorded_flag.set(flag := RecordedFlag(self._device))
             with torch.inference_mode(False), torch.no_grad():  # so that any later call may write the copies
-                copies = {at: _empty_like(inputs[at]) for at in sorted(moving)}
+                copies = {at: _empty_like(inputs[at]) for at in moving}
             arguments = [copies.get(at, each) for at, each in enumerate(inputs)]
             replay, outputs = capture(lambda: self._run(*arguments), self._device)
         except synchronous(RuntimeError, CompilerError) as error:  # something waits for the GPU, or memory is short
@@ -149,32 +211,34 @@ class CudaGraphRunner:
             log("cudagraphs", lambda: f"This graph runs without a CUDA graph, since capturing it failed: {reason}")
             return None
         finally:
-            launch.deferred_checks.set(None)
+            recorded_flag.set(None)
             for tensor, before in versions:
                 set_version(tensor, before)
         count("cuda_graphs")
-        log("cudagraphs", lambda: f"Recorded a CUDA graph. Each call copies the inputs at positions {sorted(moving)}.")
-        flag, undo_log = checks[-1] if checks else (None, ())
-        positions = {id(inputs[at]): _InputPosition(at) for at in self._written}
-        undo_log = [[positions.get(id(each), each) for each in undo] for undo in undo_log]
-        return _Recording(replay, copies, outputs, flag, undo_log)
+        log("cudagraphs", lambda: f"Recorded a CUDA graph. Each call copies the inputs at positions {moving}.")
+        if flag.undo_log:
+            positions = {id(inputs[at]): _InputPosition(at) for at in self._written}
+            flag.undo_log = [[positions.get(id(each), each) for each in undo] for undo in flag.undo_log]
+        return _Recording(replay, _Copies(copies), outputs, self._visible, flag)
 
-    def _replay(self, recording: _Recording, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        for at, copy in recording.copied.items():
-            _copy(copy, inputs[at])
-        recording.replay()
-        results = [_copy(_empty_like(out), out) if isinstance(out, torch.Tensor) else out for out in recording.outputs]
-        if recording.flag is not None and recording.flag.item():
-            for undo, *arguments in reversed(recording.undo_log):
-                undo(*(inputs[each.position] if isinstance(each, _InputPosition) else each for each in arguments))
-            raise KernelError()
-        bump_versions(*(inputs[at] for at in self._written))
-        return tuple(results)
+
+def _positions(values: Sequence[Any], kind: Any) -> list[int]:
+    return [at for at, each in enumerate(values) if isinstance(each, kind)]
+
+
+def _addresses(inputs: Sequence[Any], positions: Iterable[int]) -> list[int]:
+    return list(map(_address_of, map(inputs.__getitem__, positions)))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether `empty_like` gives its strides, and a fused copy has a kernel for it."""
+    is_common = tensor.dtype in POINTER_TYPES
+    return is_common and torch.empty_like(tensor).stride() == tensor.stride()
 
 
 def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
     """Allocate a tensor with the same strides, whether or not they overlap, and the same alignment."""
-    skipped = tensor.data_ptr() % launch.ALIGNMENT // tensor.itemsize
+    skipped = tensor.data_ptr() % ALIGNMENT // tensor.itemsize
     if not skipped:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
     return tensor.new_empty(skipped + len(flat_view(tensor))).as_strided(tensor.shape, tensor.stride(), skipped)

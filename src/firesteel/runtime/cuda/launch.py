@@ -1,184 +1,110 @@
-"""Loads and launches Triton kernels, reads their error flag, and falls back to ATen when Triton fails.
+"""Launches kernels, and falls back to ATen when that fails.
 
-Triton compiles a kernel when it is launched, and again for new sizes and alignments. So it can fail in any call: on
-code from the disk cache, or in a backward pass, which has no Python to go back to.
+A kernel is compiled when it is first launched, and again for other block sizes and alignments. So Triton can fail in
+any call: on code from the disk cache, or in a backward pass, which has no Python to go back to.
 """
 
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
-import hashlib
-import linecache
 import struct
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextvars import ContextVar
+import threading
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.errors import CompilerError, environment_flag, report_fault
+from firesteel.errors import environment_flag, report_fault
+from firesteel.platform import current_platform
+from firesteel.process.shield import run_in_thread
 from firesteel.report.counters import count
 from firesteel.runtime.artifact import Run
-from firesteel.runtime.ops.host_support import KernelError
-from firesteel.support.interrupts import synchronous
+from firesteel.runtime.cuda import binaries
+from firesteel.runtime.cuda.binaries import ALIGNMENT, Specialization
+from firesteel.runtime.cuda.blocks import KernelForm, StoreOrder, choose_config
+from firesteel.runtime.cuda.driver import Launch, LaunchError
 
 INT32_BOUND = 2**31 - 2**21  # below it indices are int32, with room for the lanes that overhang a loop
-ALIGNMENT = 16  # Triton specializes a kernel on whether each pointer and integer is a multiple of it
-# As in the IR, nothing is fused into a multiply-add, and subnormal numbers are kept.
-OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+MOST_THREADS = 8  # that compile
+MOST_PLANS = 1024  # of one kernel
 
-# Block sizes. They are rules of thumb, not tuned.
-WARP = 32
-BLOCK = 2048  # elements that a program works on at once
-SMALL_POINTWISE_BLOCK, LARGE_POINTWISE_BLOCK = 256, 1024
-SHORT_ROWS = (32, 256)  # inner reductions up to these lengths take several rows in one block
-ENOUGH_PROGRAMS = 512  # a few for each multiprocessor of a large GPU
-SPLITS = (256, 64, 16, 4)
-MIN_ITERATIONS_TO_SPLIT = 8
-MAX_PARTIALS = 4096  # that one program combines
+_address_of = torch.Tensor.data_ptr
 
 
-class StoreOrder(enum.IntEnum):
-    """Whether two points of a serial loop may write one address."""
-
-    FREE = 0  # never
-    RELAXED = 1  # yes, and as in eager the order is open, unless deterministic algorithms are asked for
-    STRICT = 2  # yes, and no atomic instruction merges the values, so the points go one at a time
-
-
-class KernelForm(NamedTuple):
-    is_persistent: bool  # each serial loop takes one iteration
-    is_inner: bool  # memory is contiguous along the serial loops
-    order: StoreOrder
-
-
-class LaunchConfig(NamedTuple):
-    x_block: int  # `X`
-    r_block: int  # `R`
-    splits: int  # `S`
-    warps: int
-
-
-def power_of_two(count: int) -> int:
-    """Round up to a power of two."""
-    return 1 << max(count - 1, 0).bit_length()
-
-
-@functools.lru_cache(maxsize=4096)
-def choose_config(form: KernelForm, points: int, length: int, in_order: bool, can_split: bool) -> LaunchConfig:
-    """`length` is that of the longest serial loop. There are few distinct answers, since each is compiled apart."""
-    if in_order:
-        return LaunchConfig(WARP, 1, 1, warps=1)
-    if form.is_persistent and length <= 1:
-        is_large = points >= SMALL_POINTWISE_BLOCK * ENOUGH_PROGRAMS
-        return LaunchConfig(LARGE_POINTWISE_BLOCK if is_large else SMALL_POINTWISE_BLOCK, 1, 1, warps=4)
-    if form.is_persistent or form.is_inner:
-        r_block = power_of_two(length) if form.is_persistent else next((n for n in SHORT_ROWS if length <= n), BLOCK)
-        x_block = max(BLOCK // 2 // r_block, 1)
-    else:
-        x_block, r_block = WARP, BLOCK // WARP
-
-    def pays(splits: int) -> bool:
-        fits = splits * -(-points // x_block) <= 2 * ENOUGH_PROGRAMS and splits * x_block <= MAX_PARTIALS
-        return fits and length // r_block >= max(2 * splits, MIN_ITERATIONS_TO_SPLIT)
-
-    splits = next(filter(pays, SPLITS), 1) if can_split else 1
-    elements = x_block * r_block
-    return LaunchConfig(x_block, r_block, splits, warps=4 if elements < BLOCK else 8 if elements < 4 * BLOCK else 16)
-
-
-def load_kernels(source: str) -> dict[str, Launcher]:
-    """Triton compiles each function on its first launch, and keeps a disk cache of its own."""
-    name = f"firesteel_kernels_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-    linecache.cache[f"{name}.py"] = len(source), None, source.splitlines(keepends=True), f"{name}.py"  # Triton reads it
-    namespace: dict[str, Any] = {"__name__": name}
-    exec(compile(source, f"{name}.py", "exec", dont_inherit=True), namespace)
-    return {name: value for name, value in namespace.items() if isinstance(value, Launcher)}
+class _Plan(NamedTuple):
+    launches: Sequence[tuple[Launch, int, int]]  # with their grids
+    scratch: Sequence[tuple[int, torch.dtype]]
 
 
 @dataclass
 class Launcher:
-    """Launches a kernel whole, or as a split reduction. `rows` and `partials` are the dtypes of their scratch."""
+    """Launches a kernel whole, or as a split reduction.
 
-    whole: Any
+    A call gives the number of points, the length of the longest serial loop, a bound on indices, a tensor for each of
+    `pointers`, and integers. `whole`, `stages` and `last` are sources. `rows` and `partials` are the dtypes of scratch.
+    """
+
+    device: torch.device
     form: KernelForm
+    pointers: Sequence[torch.dtype]
+    whole: str
     rows: Sequence[torch.dtype] = ()
-    stages: Sequence[Any] = ()
-    last: Any = None
+    stages: Sequence[str] = ()
+    last: str | None = None
     partials: Sequence[torch.dtype] = ()
 
     def __post_init__(self) -> None:
-        import triton.language as tl
+        self._plans: dict[Hashable, _Plan] = {}
+        self._tensors = len(self.pointers)
+        self._is_relaxed = self.form.order is StoreOrder.RELAXED
 
-        self._index_types = tl.int32, tl.int64
-        self._prepared: set[Hashable] = set()
+    def __call__(self, points: int, length: int, index_bound: int, *given: Any) -> None:
+        words = [*map(_address_of, given[: self._tensors]), *given[self._tensors :]]
+        launches, scratch = self._plan(points, length, index_bound, words)
+        if scratch:
+            held = [torch.empty(size, dtype=dtype, device=self.device) for size, dtype in scratch]
+            words += map(_address_of, held)
+        for launch, width, height in launches:
+            launch(width, height, words)
 
-    def __call__(self, *arguments: Any) -> None:
-        def allocate(count: int, dtype: torch.dtype) -> torch.Tensor:
-            device = next(each.device for each in arguments if isinstance(each, torch.Tensor))
-            return torch.empty(count, dtype=dtype, device=device)
+    def prepare(self, points: int, length: int, index_bound: int, *given: Any) -> None:
+        """Compile what a call would launch. A 0 may stand for a tensor that is aligned."""
+        self._plan(points, length, index_bound, [x if isinstance(x, int) else x.data_ptr() for x in given])
 
-        for each in self._launches(allocate, *arguments):
-            launch(*each)
-
-    def prepare(self, *arguments: Any) -> None:
-        """Compile what a call would launch. A dtype may stand for a tensor that is aligned."""
-        for function, grid, given, warps in self._launches(lambda count, dtype: dtype, *arguments):
-            *values, x_block, r_block, splits, index_type = given
-            key = id(function), x_block, r_block, splits, id(index_type), warps, *map(_specialization, values)
-            if key not in self._prepared:
-                _compile(function, grid, given, warps)
-                self._prepared.add(key)
-
-    def _launches(
-        self, allocate: Callable[[int, torch.dtype], object], points: int, length: int, index_bound: int, *given: Any
-    ) -> Iterator[tuple[Any, tuple[int, int], Sequence[Any], int]]:
-        """Yield each function with its grid, its arguments and its number of warps."""
-        if points <= 0:
-            return
-        in_order = self.form.order is StoreOrder.STRICT or (
-            self.form.order is StoreOrder.RELAXED and torch.are_deterministic_algorithms_enabled()
+    def _plan(self, points: int, length: int, index_bound: int, words: Sequence[int]) -> _Plan:
+        is_deterministic = self._is_relaxed and torch.are_deterministic_algorithms_enabled()
+        key: tuple[Any, ...] = (
+            points,
+            length,
+            index_bound,
+            is_deterministic,
+            *[not word % ALIGNMENT for word in words],
         )
-        x_block, r_block, splits, warps = choose_config(self.form, points, length, in_order, bool(self.stages))
-        dtypes, per_point = (self.rows, length) if splits == 1 else (self.partials, splits)
-        scratch = [allocate(points * per_point, dtype) for dtype in dtypes]
-        arguments = *given, *scratch, x_block, r_block, splits, self._index_types[index_bound >= INT32_BOUND]
-        programs = -(-points // x_block)
-        for function in [self.whole] if splits == 1 else self.stages:
-            yield function, (programs, splits), arguments, warps
-        if splits > 1 and self.last is not None:
-            yield self.last, (programs, 1), arguments, warps
+        if (plan := self._plans.get(key)) is None:
+            if len(self._plans) > MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self._new_plan(*key)
+        return plan
 
-
-def _specialization(argument: object) -> Hashable:
-    """Give the properties of an argument for which Triton compiles a kernel apart."""
-    if isinstance(argument, int):
-        return argument == 1, argument % ALIGNMENT == 0, -(2**31) <= argument < 2**31
-    return not isinstance(argument, torch.Tensor) or argument.data_ptr() % ALIGNMENT == 0
-
-
-def _compile(function: Any, grid: tuple[int, int], arguments: Sequence[Any], warps: int) -> None:
-    try:
-        if (kernel := function.warmup(*arguments, grid=grid, num_warps=warps, **OPTIONS)) is not None:
-            kernel[(*grid, 1)]  # this loads it, and has the C compiler build its launcher
-    except synchronous(Exception) as error:
-        raise LaunchError(f"Triton could not compile or launch a kernel: {error}") from error
-
-
-def launch(function: Any, grid: tuple[int, int], arguments: Sequence[Any], warps: int) -> None:
-    try:
-        function[grid](*arguments, num_warps=warps, **OPTIONS)
-    except synchronous(Exception) as error:
-        raise LaunchError(f"Triton could not compile or launch a kernel: {error}") from error
-
-
-class LaunchError(CompilerError):
-    """Triton could not compile or launch a kernel."""
-
-    is_too_late = False  # the call has had an effect that running it again would repeat
+    def _new_plan(self, points: int, length: int, index_bound: int, is_deterministic: bool, *aligned: bool) -> _Plan:
+        if points <= 0:
+            return _Plan((), ())
+        in_order = is_deterministic or self.form.order is StoreOrder.STRICT
+        config = choose_config(self.form, points, length, in_order, bool(self.stages))
+        programs, splits = -(-points // config.x_block), config.splits
+        if splits == 1:
+            grids, scratch = [(self.whole, 1)], [(points * length, dtype) for dtype in self.rows]
+        else:
+            grids = [*((stage, splits) for stage in self.stages), *([(self.last, 1)] if self.last else [])]
+            scratch = [(points * splits, dtype) for dtype in self.partials]
+        parameters = *self.pointers, *[None] * (len(aligned) - self._tensors), *(dtype for _, dtype in scratch)
+        common = parameters, aligned + (True,) * len(scratch), config, index_bound >= INT32_BOUND
+        launches = [(binaries.load(Specialization(text, *common), self.device), programs, y) for text, y in grids]
+        return _Plan(launches, scratch)
 
 
 @contextlib.contextmanager
@@ -191,17 +117,32 @@ def irreversible() -> Iterator[None]:
         raise
 
 
-_reported: set[str] = set()  # a missing C compiler fails every graph alike
+def _prepare_all(launches: Sequence[tuple[Any, ...]], stop: threading.Event) -> None:
+    """Triton's passes and NVIDIA's assembler run without the GIL. Launches of one kernel share a thread."""
+    by_kernel = defaultdict(list)
+    for launcher, *arguments in launches:
+        by_kernel[id(launcher)].append(functools.partial(launcher.prepare, *arguments))
+    with ThreadPoolExecutor(min(current_platform().cores(), MOST_THREADS)) as pool:
+        list(pool.map(lambda jobs: [job() for job in jobs if not stop.is_set()], by_kernel.values()))
+
+
+_reported: set[str] = set()  # a broken installation fails every graph alike
 
 
 class TritonOrAten:
-    """Runs a graph's kernels until Triton fails, and from then on its ATen calls."""
+    """Runs a graph's kernels until Triton fails, and from then on its ATen calls.
 
-    def __init__(self, kernels: Run, in_aten: Run) -> None:
-        self._run, self._in_aten = kernels, in_aten
+    Its first call compiles the `expected` launches side by side. Each is a `Launcher` and its arguments.
+    """
+
+    def __init__(self, kernels: Run, in_aten: Run, expected: Sequence[tuple[Any, ...]]) -> None:
+        self._run, self._in_aten, self._expected = kernels, in_aten, expected
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         try:
+            if self._expected:
+                expected, self._expected = self._expected, ()
+                run_in_thread(functools.partial(_prepare_all, expected))
             return self._run(*inputs)
         except LaunchError as error:
             self._run = self._in_aten
@@ -221,34 +162,6 @@ def float_bits(number: float) -> int:
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current stream of the current device. The CPU is the device of its interpreter."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-
-
-# While a CUDA graph is captured: the checks that each replay has to make, as a flag and an undo log.
-deferred_checks: ContextVar[list[tuple[torch.Tensor, Sequence[Any]]] | None] = ContextVar("checks", default=None)
-
-
-class ErrorFlag:
-    """One call's error flag. The host waits only for the kernels that can set it, and later ones run on meanwhile."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.tensor = self._copy = torch.zeros(1, dtype=torch.int32, device=device)
-        self._arrived: torch.cuda.Event | None = None
-        self._deferred = deferred_checks.get()
-        is_capturing = self.tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-        self._is_captured = is_capturing or self._deferred is not None
-
-    def send(self) -> None:
-        if self.tensor.is_cuda and not self._is_captured:
-            self._copy = self.tensor.to("cpu", non_blocking=True)
-            self._arrived = torch.cuda.current_stream().record_event()
-
-    def check(self, undo_log: Sequence[Any] = ()) -> None:
-        if self._deferred is not None:
-            self._deferred.append((self.tensor, undo_log))
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        if not self._is_captured and self._copy.item():
-            raise KernelError()
 
 
 def placed_seed(seed: torch.Tensor) -> torch.Tensor:

@@ -66,18 +66,3 @@ def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def floor_remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a - floor_divide(a, b) * b
-
-
-# bfloat16 is converted in integers, which Triton's interpreter and a GPU round alike.
-
-
-@triton.jit
-def widen(half: tl.tensor) -> tl.tensor:
-    return (half.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def to_bfloat16(single: tl.tensor) -> tl.tensor:
-    bits = single.to(tl.int32, bitcast=True)
-    rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-    return tl.where(single != single, 0x7FC0, rounded).to(tl.int16).to(tl.bfloat16, bitcast=True)

@@ -25,11 +25,13 @@ from firesteel.options import Options
 from firesteel.report.counters import count, timed
 from firesteel.report.logs import log
 from firesteel.runtime.artifact import Artifact
-from firesteel.runtime.cuda.launch import ErrorFlag, float_bits, irreversible, on_device, placed_seed
+from firesteel.runtime.cuda.error_flag import take_flag
+from firesteel.runtime.cuda.launch import float_bits, irreversible, on_device, placed_seed
 from firesteel.runtime.ops.sampling import draw
+from firesteel.support.source import tuple_of
 from firesteel.support.trees import leaves
 from firesteel.targets import aten, host
-from firesteel.targets.cuda.triton_kernel import MODULE_HEADER, KernelVariant, TritonKernel
+from firesteel.targets.cuda.triton_kernel import IMPORTS, KernelVariant, TritonKernel
 from firesteel.targets.host import HostStatement, HostVariable, RuntimeCall, in_program_names
 from firesteel.targets.host.to_python import to_python
 from firesteel.torch_api import aten_properties
@@ -38,19 +40,13 @@ from firesteel.torch_api.operators import Operator, draws, name_of, parameters
 GRAPH_MODES = ("reduce-overhead", "max-autotune")
 FLAG, ARENA = "flag", "arena"  # variables of the host program
 
-LOAD_KERNELS = '''from firesteel.runtime.cuda.launch import load_kernels
-
-globals().update(load_kernels("""
-{}"""))
-
-'''
 WITH_CUDA_GRAPHS = """
 from firesteel.runtime.cuda.graphs import CudaGraphRunner
-run = CudaGraphRunner(run, torch.device({!r}), written={})
+run = CudaGraphRunner(run, torch.device({!r}), written={}, visible={})
 """
 WITH_FALLBACK = """
 from firesteel.runtime.cuda.launch import TritonOrAten
-run = TritonOrAten(run, in_aten)
+run = TritonOrAten(run, in_aten, expected=[{}])
 """
 
 
@@ -65,17 +61,19 @@ def compile_graph(graph: fx.GraphModule, options: Options, device: torch.device)
     with timed("codegen"):
         launches = CudaLaunches(program, device)
         artifact = to_python(host.build_host_program(program, launches), program.constants)
-        kernel_source = "\n\n".join([MODULE_HEADER, *(kernel.source() for kernel in launches.kernels.values())])
-    source = (LOAD_KERNELS.format(kernel_source) if launches.kernels else "") + artifact.source
+        kernel_source = "\n".join([IMPORTS, *(kernel.source(device) for kernel in launches.kernels.values()), ""])
+    source = kernel_source + artifact.source
     if options.mode in GRAPH_MODES:
         if reason := _capture_obstacle(program, device):
             log("cudagraphs", lambda: f"This graph runs without a CUDA graph, since {reason}.")
         else:
-            source += WITH_CUDA_GRAPHS.format(str(device), tuple(map(program.inputs.index, program.written)))
+            written = tuple(map(program.inputs.index, program.written))
+            source += WITH_CUDA_GRAPHS.format(str(device), written, graph.meta.get("visible", len(program.outputs)))
+    source += WITH_FALLBACK.format(", ".join(launches.expected))
     log("output_code", lambda: source)
     log("kernel_code", lambda: kernel_source)
     count("kernels", len(launches.kernels))
-    return replace(artifact, source=source + WITH_FALLBACK, parts={**artifact.parts, "in_aten": in_aten})
+    return replace(artifact, source=source, parts={**artifact.parts, "in_aten": in_aten})
 
 
 def _capture_obstacle(program: ir.Program, device: torch.device) -> str | None:
@@ -119,6 +117,8 @@ def describe(device: torch.device) -> Target:
         spill_bytes=1 << 20,
         min_parallel_rows=4,
         reduction_split=ReductionSplit(length=1 << 17, results=4, parts=64),
+        launch_work=1 << 25,
+        is_asynchronous=True,
     )
 
 
@@ -127,9 +127,12 @@ class CudaLaunches:
 
     def __init__(self, program: ir.Program, device: torch.device) -> None:
         self.kernels: dict[tuple[ir.Kernel, KernelVariant], TritonKernel] = {}
+        self.expected: dict[str, None] = {}  # the launches whose sizes are static, with a 0 for each tensor
         self._program, self._device = program, device
         self._arena_views: dict[torch.dtype, HostVariable] = {}
         self._is_unchecked = False  # a kernel may have set the flag since the host last read it
+        self._unread: HostStatement | None = None  # the latest sending of the flag
+        self._superseded: list[HostStatement] = []  # sendings that another follows before the host reads any
         self._has_undo = False
         self._first_effect: HostStatement | ir.Region | None = None  # that cannot be undone
         self._early_scalars = {each.name for each in leaves(program.inputs, ir.Scalar)}  # known before it
@@ -157,7 +160,9 @@ class CudaLaunches:
             if isinstance(step, ir.Launch):  # a `Commit` needs nothing: the writes after it test the flag on the GPU
                 statements += self._launch(step)
             if step is last_check:
-                statements.append(RuntimeCall(HostVariable(FLAG, "send")))
+                self._superseded += [self._unread] if self._unread else []
+                statements.append(send := RuntimeCall(HostVariable(FLAG, "send")))
+                self._unread = send
         return statements
 
     def call(self, call: ir.Call) -> list[HostStatement]:
@@ -170,26 +175,27 @@ class CudaLaunches:
         return [*before, call]
 
     def enclose(self, body: list[HostStatement]) -> list[HostStatement]:
-        body = body + self._check_flag()
+        body = [each for each in body if not any(each is other for other in self._superseded)] + self._check_flag()
         if not self.kernels:
             return [host.Transaction(body, self._program.written)]
         if self._first_effect is not None:
             start = next(at for at, statement in enumerate(body) if statement is self._first_effect)
             body[start:] = [*self._preparations, host.WithContext(RuntimeCall(irreversible), body[start:])]
         has_flag = any(kernel.takes_flag for kernel in self.kernels.values())
-        setup = [RuntimeCall(ErrorFlag, [self._device], result=HostVariable(FLAG))] if has_flag else []
+        setup = [RuntimeCall(take_flag, [self._device], result=HostVariable(FLAG))] if has_flag else []
         if self._arena_views:
             of_bytes = {"dtype": torch.uint8, "device": self._device}
             setup.append(RuntimeCall(torch.empty, [self._program.arena_bytes], of_bytes, HostVariable(ARENA)))
         for dtype, view in self._arena_views.items():
             setup.append(RuntimeCall(HostVariable(ARENA, "view"), [dtype], result=view))
         transaction = host.Transaction(body, self._program.written)
-        return [host.WithContext(RuntimeCall(on_device, [self._device]), [*setup, transaction])]
+        cleanup = [RuntimeCall(HostVariable(FLAG, "give_back"))] if has_flag else []
+        return [host.WithContext(RuntimeCall(on_device, [self._device]), [*setup, transaction, *cleanup])]
 
     def _check_flag(self) -> list[HostStatement]:
         if not self._is_unchecked:
             return []
-        self._is_unchecked = False
+        self._is_unchecked, self._unread = False, None
         return [RuntimeCall(HostVariable(FLAG, "check"), [host.UNDO_LOG] if self._has_undo else [])]
 
     def _launch(self, launch: ir.Launch) -> list[HostStatement]:
@@ -209,10 +215,10 @@ class CudaLaunches:
         return statements
 
     def _prepare_early(self, launch: ir.Launch, run: host.RunKernels) -> None:
-        """A dtype stands for a tensor that may not exist yet. Nothing can stand for a scalar that is computed later."""
+        """A 0 stands for a tensor that may not exist yet. Nothing can stand for a scalar that is computed later."""
         symbols = (symbol for pointer in launch.pointers for symbol in ix.symbols_of(self._address(pointer)[1]))
         if {*launch.scalars, *(symbol.name for symbol in symbols)} <= self._early_scalars:
-            arguments = [a.dtype if isinstance(a, ir.Buffer) and a.storage in host.OWNED else a for a in run.arguments]
+            arguments = [0 if isinstance(a, ir.Buffer) and a.storage in host.OWNED else a for a in run.arguments]
             self._preparations.append(RuntimeCall(HostVariable(run.entry, "prepare"), arguments))
 
     def _run(self, launch: ir.Launch, is_gated: bool) -> host.RunKernels:
@@ -229,12 +235,13 @@ class CudaLaunches:
         bounds = [_with_absolute_scalars(in_program_names(launch, each)) for each in kernel.index_bounds]
         points = in_program_names(launch, ix.trip_count(launch.kernel.loops))
         arguments = [points, _greatest(lengths), _greatest(bounds), *(tensor for tensor, _ in addresses)]
-        arguments += offsets.values()
+        arguments += [HostVariable(FLAG, "tensor")] * kernel.takes_flag + list(offsets.values())
         for name, (_, kind) in zip(launch.scalars, launch.kernel.scalars):  # each travels as an integer
             scalar = ir.Scalar(name, kind)
             arguments.append(scalar if kind is int else RuntimeCall(float_bits if kind is float else int, [scalar]))
-        if kernel.takes_flag:
-            arguments.append(HostVariable(FLAG, "tensor"))
+        words = [0 if isinstance(each, ir.Buffer | HostVariable) else each for each in arguments]
+        if all(isinstance(each, int) for each in words):
+            self.expected[tuple_of([kernel.entry, *map(str, words)])] = None
         return host.RunKernels(kernel.entry, arguments, stacks=launch.stacks)
 
     def _address(self, pointer: ir.Pointer) -> tuple[ir.Buffer | HostVariable, ix.Index]:

@@ -72,8 +72,6 @@ def apply(op: str, operands: Sequence[str], source: torch.dtype, result: torch.d
 def cast(text: str, source: torch.dtype, result: torch.dtype) -> str:
     if source == result:
         return text
-    if torch.bfloat16 in (source, result):
-        return f"library.{'widen' if source == torch.bfloat16 else 'to_bfloat16'}({text})"
     if result == torch.bool:
         return f"{text} != 0"
     if source.is_floating_point and not result.is_floating_point and result.itemsize < 4:

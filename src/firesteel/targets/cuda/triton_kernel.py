@@ -22,16 +22,13 @@ from firesteel.errors import CompilerError
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.analysis import dependencies, flattened
-from firesteel.runtime.cuda.launch import KernelForm, StoreOrder, power_of_two
+from firesteel.runtime.cuda.blocks import KernelForm, StoreOrder, power_of_two
+from firesteel.support.source import literal
 from firesteel.targets.cuda import expressions
 
-MODULE_HEADER = """import torch
-import triton
-import triton.language as tl
-from triton.language.extra import libdevice
-
-from firesteel.runtime.cuda import library
-from firesteel.runtime.cuda.launch import KernelForm, Launcher, StoreOrder
+IMPORTS = """import torch
+from firesteel.runtime.cuda.blocks import KernelForm, StoreOrder
+from firesteel.runtime.cuda.launch import Launcher
 """
 
 X_AXIS, R_AXIS = 1, 2  # as bits, the axes on which a block is wider than 1
@@ -67,22 +64,24 @@ class TritonKernel:
         reloaded = dict.fromkeys(each.source for each in statements if isinstance(each, ir.Reload))
         self.spilled = [] if self.form.is_persistent or self.can_recompute else list(reloaded)  # to rows in memory
 
-    def source(self) -> str:
-        """Give the functions, and then the `Launcher` that chooses among them."""
+    def source(self, device: torch.device) -> str:
+        """Give the definition of the `Launcher`, which holds the text of each function."""
         form, loops = self.form, len(self.kernel.serial_loops)
-        printers = [_FunctionPrinter(self, None)]
-        arguments = [self.name, f"KernelForm({form.is_persistent}, {form.is_inner}, StoreOrder.{form.order.name})"]
+        quoted = lambda stage: f'"""\\\n{_FunctionPrinter(self, stage).text()}"""'
+        arguments = [
+            literal(device),
+            f"KernelForm({form.is_persistent}, {form.is_inner}, StoreOrder.{form.order.name})",
+            str([pointer.dtype for pointer in self.kernel.pointers] + [torch.int32] * self.takes_flag),
+            quoted(None),
+        ]
         if self.spilled:
             arguments.append(f"rows={[value.dtype for value in self.spilled]}")
         if self.can_recompute and not form.is_persistent and form.order is not StoreOrder.STRICT:
-            printers += [_FunctionPrinter(self, stage) for stage in range(loops)]
-            arguments.append(f"stages=[{', '.join(printer.name for printer in printers[1:])}]")
+            arguments.append(f"stages=[{', '.join(map(quoted, range(loops)))}]")
             if any(isinstance(each, ir.Store | ir.Check) for each in self.kernel.body):
-                printers.append(_FunctionPrinter(self, loops))
-                arguments.append(f"last={printers[-1].name}")
+                arguments.append(f"last={quoted(loops)}")
             arguments.append(f"partials={[value.dtype for value in self.reductions]}")
-        functions = [printer.text() for printer in printers]
-        return "\n\n".join([*functions, f"{self.entry} = Launcher({', '.join(arguments)})\n"])
+        return f"{self.entry} = Launcher({', '.join(arguments)})\n"
 
 
 def _form_of(kernel: ir.Kernel) -> KernelForm:
@@ -155,16 +154,15 @@ class _FunctionPrinter:
 
     def _signature(self) -> str:
         owner, kernel = self.owner, self.kernel
-        names = [f"p{number}" for number in range(len(kernel.pointers))]
+        names = [f"p{number}" for number in range(len(kernel.pointers))] + ["flag"] * owner.takes_flag
         names += [f"offset{number}" for number in owner.variant.offsets]
-        names += [f"given_{scalar.name}" for scalar in kernel.scalars] + ["flag"] * owner.takes_flag
+        names += [f"given_{scalar.name}" for scalar in kernel.scalars]
         if self.stage is None:
             names += [f"row{value.number}" for value in owner.spilled]
         else:
             names += [f"partial{value.number}" for value in owner.reductions]
         names += [f"{name}: tl.constexpr" for name in ("X", "R", "S", "INDEX")]
-        floats = [f"given_{scalar.name}" for scalar in kernel.scalars if scalar.type is float]
-        return f"@triton.jit{f'(do_not_specialize={floats})' if floats else ''}\ndef {self.name}({', '.join(names)}):"
+        return f"def {self.name}({', '.join(names)}):"
 
     def _prologue(self) -> None:
         if self.owner.variant.is_gated:

@@ -19,6 +19,11 @@ from firesteel.support.source import SourceWriter, block, function
 from firesteel.support.trees import leaves
 from firesteel.targets import aten, host
 
+# These take the same arguments as their operators, and a few microseconds less. On a GPU that is much of a call.
+BINDINGS: dict[object, object] = {
+    getattr(torch.ops.aten, name).default: getattr(torch, name) for name in ("mm", "addmm", "bmm", "baddbmm")
+}
+
 
 def to_python(
     program: host.HostProgram, constants: Mapping[str, torch.Tensor], has_native_allocator: bool = False
@@ -60,7 +65,7 @@ class _HostPrinter:
                 return [f"del {', '.join(names)}"]
             case ir.Call(target, args, kwargs, results, measures, stacks):
                 assignment = "" if results is None else f"{_pattern(results)} = "
-                lines = [assignment + writer.call(target, args, kwargs) + comment(stacks)]
+                lines = [assignment + writer.call(BINDINGS.get(target, target), args, kwargs) + comment(stacks)]
                 lines += [f"{name} = {buffer.name}.size({axis})" for name, buffer, axis in measures]
                 for buffer in leaves(results, ir.Buffer):
                     if buffer.strides is not None and buffer.storage in host.OWNED:
@@ -127,6 +132,8 @@ class _HostPrinter:
                 return value.name
             case ix.Expr():
                 return str(value)
+            case ir.View(buffer, (columns, rows), (down, across), 0) if _is_matrix(buffer, rows, columns, across, down):
+                return f"{buffer.name}.t()"
             case ir.View(buffer, sizes, strides, offset):
                 layout = self.writer.arguments((sizes, strides, offset))
                 is_fresh = buffer.storage is ir.Storage.FRESH
@@ -144,6 +151,10 @@ class _HostPrinter:
             case host.RuntimeCall(callee, args, kwargs):
                 return self.writer.call(callee, args, kwargs)
         return None
+
+
+def _is_matrix(buffer: ir.Buffer, *layout: ix.Index) -> bool:
+    return (*buffer.sizes, *(buffer.strides or ())) == layout and len(buffer.sizes) == 2
 
 
 def _pattern(results: object) -> str:
