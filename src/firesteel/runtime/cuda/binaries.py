@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import linecache
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -95,6 +96,8 @@ def _compile(kernel: Specialization, capability: int) -> Binary:
         {**OPTIONS, "num_warps": kernel.config.warps},
     )
     metadata = compiled.metadata
-    if metadata.global_scratch_size or metadata.profile_scratch_size:
-        raise NotImplementedError("it asks for scratch memory")
+    declared = len(re.findall(rf"\.param .* {metadata.name}_param_\d+", compiled.asm["ptx"]))
+    has_scratch = metadata.global_scratch_size or metadata.profile_scratch_size
+    if has_scratch or not 0 <= declared - len(types) <= driver.TRITONS_PARAMETERS:
+        raise NotImplementedError("its parameters are not those that firesteel passes")
     return Binary(compiled.asm["cubin"], metadata.name, metadata.num_warps, metadata.shared)
