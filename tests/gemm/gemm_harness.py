@@ -16,6 +16,7 @@ from firesteel.loops.lowering import lower
 from firesteel.options import Options
 from firesteel.targets.cpu.compile import compile_program
 from firesteel.targets.cpu.description import describe
+from firesteel.targets.cpu.gemm import microkernel
 from firesteel.targets.cpu.gemm.prepack import pack_constants
 from firesteel.targets.cpu.kernel_set import KernelSet
 
@@ -25,6 +26,28 @@ HOST, AVX2 = machine.host(), machine.GENERIC["avx2"]
 # Both widths run on either kind of x86: LLVM splits vectors that are wider than the processor's.
 WIDE = HOST if HOST.name == "avx512" else replace(HOST, name="avx512", vector_bytes=64, registers=32, l2=1 << 20)
 TARGETS = [HOST] if not HOST.is_x86 else [replace(AVX2, l2=1 << 19) if HOST is WIDE else HOST, WIDE]
+
+
+def with_mmla(monkeypatch):
+    """Give a target with Arm's matrix instructions. A host that lacks them does their sums term by term."""
+    if HOST.features >= {"bf16", "dotprod", "i8mm"}:
+        return HOST
+
+    def emulated(row):
+        lefts, rights = ([0, 0, 1, 1], [0, 1, 0, 1]) if row.lanewise else (range(4), range(4))
+
+        def emit(b, left, right, sums):
+            for term in range(row.kr):
+                pick = lambda x, words: b.shuffle(x, x, [word * row.kr + term for word in words]).to(sums.dtype)
+                sums = b.fma(pick(left, lefts), pick(right, rights), sums)
+            return sums
+
+        return replace(row, features=(), emit=emit, lanewise=row.lanewise and emulated(row.lanewise))
+
+    arm = replace(machine.GENERIC["neon"], features=frozenset({"bf16", "dotprod", "i8mm"}))
+    rows = [emulated(row) if row.features else row for row in microkernel.Microkernel.all_on(arm)]
+    monkeypatch.setattr(microkernel, "MICROKERNELS", rows)
+    return replace(TARGETS[0], vector_bytes=16, registers=32)
 
 
 def lowered(function, inputs, *, symbolic=False, static=(), target=None, options=Options()):
@@ -81,7 +104,7 @@ def assembly(function, inputs, target):
 
 def inner_loop(text, instruction):
     """The basic block of some assembly that has the most of an instruction."""
-    text = re.sub(r"^\s+#[A-Z_]+\n", "", text, flags=re.MULTILINE)  # the marks around empty assembly
+    text = re.sub(r"^\s+(#|//)[A-Z_]+\n", "", text, flags=re.MULTILINE)  # the marks around empty assembly
     blocks = re.split(r"^\.LBB|^\s+(?:j\w+|b\.\w+)\s.*$", text, flags=re.MULTILINE)
     return max(blocks, key=lambda block: len(re.findall(instruction, block)))
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from gemm_harness import HOST, TARGETS, assembly, compiled, inner_loop, lowered, random
+from gemm_harness import HOST, TARGETS, assembly, compiled, inner_loop, lowered, random, with_mmla
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from loop_evaluator import evaluate
@@ -63,16 +63,18 @@ def emulated(b, name, dtype, lanes, *operands, real=IRBuilder.intrinsic):
 
 # The instruction that takes 8-bit codes, and the width.
 X86 = {"avx2": ("vpmaddwd", 0), "avx512": ("vpmaddwd", 1), "avx-vnni": ("vpdpbusd", 0), "avx512-vnni": ("vpdpbusd", 1)}
-QUICK = ["avx2", "avx512-vnni"] if HOST.is_x86 else ["neon"]
-ALL = [*QUICK, *(slow(name) for name in X86 if HOST.is_x86 and name not in QUICK)]
+QUICK = ["avx2", "avx512-vnni"] if HOST.is_x86 else ["neon", "i8mm"]
+ALL = [*QUICK, *(slow(name) for name in (*X86, "i8mm") if HOST.is_x86 and name not in QUICK)]
 
 
 @pytest.fixture(params=ALL)
 def target(request, monkeypatch):
+    if request.param == "i8mm":
+        return with_mmla(monkeypatch)
     if not HOST.is_x86:
         if "dotprod" not in HOST.features:
             pytest.skip("this processor has no integer dot product")
-        return HOST
+        return replace(HOST, features=HOST.features - {"i8mm"})
     instruction, width = X86[request.param]
     target, rows = TARGETS[width], microkernel.MICROKERNELS
     is_native = "avx512bw" in HOST.features or not width
@@ -388,6 +390,9 @@ def integer_loop(target, instruction, rows, dtype=int8, bits=8, groups=1):
         slow(having("avx512"), r"vpmaddubsw.*zmm", 24, {"bits": 4, "groups": 4}),
         (having("neon", "dotprod"), r"sdot", 24, {}),
         slow(having("neon", "dotprod"), r"udot", 24, {"dtype": uint8}),
+        (having("neon", "dotprod", "i8mm"), r"\bsmmla", 24, {}),
+        slow(having("neon", "dotprod", "i8mm"), r"usmmla", 24, {"dtype": uint8}),
+        slow(having("neon", "dotprod", "i8mm"), r"\bsmmla", 24, {"bits": 4, "groups": 4}),
     ],
 )
 def test_integer_sums_stay_in_registers(target, instruction, sums, settings):

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from gemm_harness import TARGETS, assembly, assert_matches, check, compiled, inner_loop, random
+from gemm_harness import TARGETS, assembly, assert_matches, check, compiled, inner_loop, random, with_mmla
 from native_harness import fenced
 from torch.nn import functional as F
 
@@ -16,6 +16,7 @@ from firesteel.targets.cpu.gemm.microkernel import Microkernel
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 WITH_DOTS = replace(machine.GENERIC["avx512"], features=machine.AVX512_FEATURES | {"avx512bf16"})
+NEON = machine.GENERIC["neon"]
 
 
 @pytest.fixture
@@ -100,6 +101,47 @@ def test_bfloat16_convolutions_use_the_dot_product(convolve, image, filters, fro
     assert emulated_dots
 
 
+@pytest.fixture
+def rows_used(monkeypatch):
+    names, step = set(), Microkernel.step
+    monkeypatch.setattr(Microkernel, "step", lambda row, *operands: names.add(row.name) or step(row, *operands))
+    return names
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "left", "right", "name"),
+    [
+        (1, 600, "rows", "columns", "bfdot"),
+        (13, 600, "rows", "columns", "bfmmla"),
+        (151, 1100, "rows", "constant", "bfmmla"),
+        pytest.param(151, 1100, "rows", "columns", "bfmmla", marks=pytest.mark.slow),
+        pytest.param(151, 300, "columns", "rows", "bfmmla", marks=pytest.mark.slow),
+        pytest.param(151, 302, "rows", "columns", "bfdot", marks=pytest.mark.slow),
+    ],
+)
+def test_arms_bfloat16_instructions(rows, depth, left, right, name, rows_used, monkeypatch):
+    x = fenced(random(rows, depth, dtype=torch.bfloat16, layout=left))
+    weights = fenced(random(depth, 69, dtype=torch.bfloat16, layout=right))
+    check_mm(x, weights, right == "constant", with_mmla(monkeypatch))
+    assert rows_used == {name}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("channels", "name"), [(24, "bfmmla"), (10, "bfdot")])
+def test_arms_bfloat16_instructions_in_convolutions(channels, name, rows_used, monkeypatch):
+    image, filters = (random(*each, dtype=torch.bfloat16) for each in ((2, channels, 11, 9), (21, channels, 3, 3)))
+    check(partial(F.conv2d, padding=1), image, filters, target=with_mmla(monkeypatch))
+    assert rows_used == {name}
+
+
+@pytest.mark.slow
+def test_an_infinity_stays_in_its_row_of_a_square(rows_used, monkeypatch):
+    x, weights = random(25, 64, dtype=torch.bfloat16), random(64, 22, dtype=torch.bfloat16)
+    x[3, 5], x[24, 0], weights[7, 8] = torch.inf, torch.nan, -torch.inf
+    check(torch.mm, x, weights, target=with_mmla(monkeypatch))
+    assert rows_used == {"bfmmla"}
+
+
 @pytest.mark.parametrize("columns, uses_dots", [(16, False), (18, True)])
 def test_small_gemms_keep_subnormals_as_eager_does(columns, uses_dots, emulated_dots):
     target = replace(TARGETS[0], features=TARGETS[0].features | {"avx512bf16"})
@@ -120,9 +162,10 @@ def test_pairs_of_channels_may_start_at_odd_places(emulated_dots):
         (machine.GENERIC["avx2"], torch.float32, r"vfmadd231ps.*ymm", 6 * 2 * 4),
         (machine.GENERIC["avx512"], torch.float32, r"vfmadd231ps.*zmm", 6 * 4 * 2),
         (WITH_DOTS, torch.bfloat16, r"vdpbf16ps.*zmm", 6 * 4 * 2),
-        (machine.GENERIC["neon"], torch.float32, r"fmla", 6 * 4 * 2),
+        (NEON, torch.float32, r"fmla", 6 * 4 * 2),
+        (replace(NEON, features=NEON.features | {"bf16"}), torch.bfloat16, r"bfmmla", 6 * 4 * 2),
     ],
-    ids=["avx2", "avx512", "avx512bf16", "neon"],
+    ids=["avx2", "avx512", "avx512bf16", "neon", "neon-bf16"],
 )
 def test_the_microkernel_keeps_its_sums_in_registers(target, dtype, instruction, count):
     text = assembly(F.linear, (random(240, 256, dtype=dtype), random(256, 256, dtype=dtype)), target)

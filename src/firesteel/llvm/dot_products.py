@@ -12,15 +12,12 @@ from firesteel.llvm.ssa import SSAValue
 
 PMADDUBSW = {32: "llvm.x86.avx2.pmadd.ub.sw", 64: "llvm.x86.avx512.pmaddubs.w.512"}  # by the bytes of a register
 PMADDWD = {32: "llvm.x86.avx2.pmadd.wd", 64: "llvm.x86.avx512.pmaddw.d.512"}
+NEON_SIGNS = {(torch.int8, torch.int8): "s", (torch.uint8, torch.uint8): "u", (torch.uint8, torch.int8): "us"}
 
 
 def vdpbf16ps(b: IRBuilder, left: SSAValue, right: SSAValue, sums: SSAValue) -> SSAValue:
     """Pairs of bfloat16, into float32."""
-    pairs = f"<{left.lanes} x bfloat>"
-    x, y = (f"{pairs} {b.define(f'bitcast {each} to {pairs}', each)[0]}" for each in (left, right))
-    name = f"llvm.x86.avx512bf16.dpbf16ps.{sums.lanes * 32}"
-    b.module.declarations[name] = f"declare {sums.type} @{name}({sums.type}, {pairs}, {pairs})"
-    return b.pure(sums.dtype, sums.lanes, f"call {sums.type} @{name}({sums}, {x}, {y})", sums, left, right)
+    return _of_bfloat16(b, f"llvm.x86.avx512bf16.dpbf16ps.{sums.lanes * 32}", left, right, sums)
 
 
 def vpdpbusd(b: IRBuilder, left: SSAValue, right: SSAValue, sums: SSAValue) -> SSAValue:
@@ -53,9 +50,30 @@ def bytes_by_vpmaddwd(b: IRBuilder, left: SSAValue, right: SSAValue, sums: SSAVa
 
 
 def neon_dot(b: IRBuilder, left: SSAValue, right: SSAValue, sums: SSAValue) -> SSAValue:
-    """Four bytes that are all signed, or all unsigned, into int32."""
-    name = "sdot" if left.dtype.is_signed else "udot"
-    return b.intrinsic(f"llvm.aarch64.neon.{name}.v4i32.v16i8", torch.int32, sums.lanes, sums, left, right)
+    """Four bytes into int32, or two bfloat16 into float32. That rounds to odd, and takes subnormals for zero."""
+    if left.dtype == torch.bfloat16:
+        return _of_bfloat16(b, "llvm.aarch64.neon.bfdot.v4f32.v8bf16", left, right, sums)
+    return _of_neon_bytes(b, "dot", left, right, sums)
+
+
+def neon_mmla(b: IRBuilder, left: SSAValue, right: SSAValue, sums: SSAValue) -> SSAValue:
+    """Each half of `left` times each half of `right`, into a row-major 2 x 2 matrix. It rounds as two `neon_dot`s."""
+    if left.dtype == torch.bfloat16:
+        return _of_bfloat16(b, "llvm.aarch64.neon.bfmmla", left, right, sums)
+    return _of_neon_bytes(b, "mmla", left, right, sums)
+
+
+def _of_neon_bytes(b: IRBuilder, operation: str, left: SSAValue, right: SSAValue, sums: SSAValue) -> SSAValue:
+    name = f"llvm.aarch64.neon.{NEON_SIGNS[left.dtype, right.dtype]}{operation}.v4i32.v16i8"
+    return b.intrinsic(name, torch.int32, sums.lanes, sums, left, right)
+
+
+def _of_bfloat16(b: IRBuilder, name: str, left: SSAValue, right: SSAValue, sums: SSAValue) -> SSAValue:
+    """Call an intrinsic that takes LLVM's `bfloat`. Everywhere else that dtype is a 16-bit integer."""
+    vector = f"<{left.lanes} x bfloat>"
+    x, y = (f"{vector} {b.define(f'bitcast {each} to {vector}', each)[0]}" for each in (left, right))
+    b.module.declarations[name] = f"declare {sums.type} @{name}({sums.type}, {vector}, {vector})"
+    return b.pure(sums.dtype, sums.lanes, f"call {sums.type} @{name}({sums}, {x}, {y})", sums, left, right)
 
 
 def _unsigned_first(left: SSAValue, right: SSAValue) -> tuple[SSAValue, SSAValue]:
@@ -65,3 +83,8 @@ def _unsigned_first(left: SSAValue, right: SSAValue) -> tuple[SSAValue, SSAValue
 def _in_order(sums: SSAValue) -> SSAValue:
     """Pin an addition with empty assembly. LLVM would make a tree of the chain and hoist its loads, and both spill."""
     return sums.builder.effect(sums.dtype, sums.lanes, f'call {sums.type} asm sideeffect "", "=v,0"({sums})')
+
+
+def scheduling_barrier(b: IRBuilder) -> None:
+    """No load moves across this empty assembly."""
+    b.emit('call void asm sideeffect "", "~{memory}"()')

@@ -129,7 +129,7 @@ def describe(machine: Machine | None = None) -> CpuTarget:
     """Describe `machine`, or the current one. The cache budgets are fixed, and do not follow its own caches."""
     machine = machine or machines.current()
     threads = machine.planned_threads
-    dots = [each for each in Microkernel.all_on(machine) if each.kr > 1]
+    dots = [each for each in Microkernel.all_on(machine) if each.kr > 1 and not each.lanewise]  # the least depth
     floats = [each for each in dots if each.left.is_floating_point]
     integers = [each for each in dots if not each.left.is_floating_point]
     return CpuTarget(

@@ -133,7 +133,8 @@ class GemmPlan:
         row_stride = self.row_axes[0].left if self.is_matrix else 0  # an indirection's offsets need not be whole words
         strides = (self.k_axis.left, row_stride), (self.k_axis.right, self.axes.column.right)
         is_suited = all(divides(kr, across) if along == 1 else across == 1 for along, across in strides)
-        return is_suited and divides(kr, self.k_axis.extent)
+        codes = self.axes.codes
+        return is_suited and divides(kr, codes and codes.group or self.k_axis.extent)
 
     def _cache_blocking(self) -> CacheBlocking:
         budget = self.machine.l2 // L2_PARTS

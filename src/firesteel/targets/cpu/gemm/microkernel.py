@@ -9,13 +9,23 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
 from torch import bfloat16, float32, float64, int8, int16, int32, uint8
 
-from firesteel.llvm.dot_products import bytes_by_vpmaddwd, neon_dot, vdpbf16ps, vpdpbusd, vpmaddubsw, vpmaddwd
+from firesteel.llvm.dot_products import (
+    bytes_by_vpmaddwd,
+    neon_dot,
+    neon_mmla,
+    scheduling_barrier,
+    vdpbf16ps,
+    vpdpbusd,
+    vpmaddubsw,
+    vpmaddwd,
+)
 from firesteel.llvm.ir_builder import IRBuilder, fixed, outlined
 from firesteel.llvm.machine import Machine
 from firesteel.llvm.ssa import Condition, IntValue, PointerValue, SSAValue, Variable, may_be_ragged
@@ -50,6 +60,8 @@ class Microkernel:
     bits: int = 8  # the most that an integer on the right may have
     short_steps: int = 0  # if it sums in int16: for so many steps, after which the sums are widened
     temporaries: int = 0  # registers for products, if adding them is an instruction of its own
+    # If it multiplies a square of rows and columns at once: the dot product of half as many terms, which GEMV takes.
+    lanewise: Microkernel | None = None
 
     @staticmethod
     def all_on(machine: Machine) -> list[Microkernel]:
@@ -64,8 +76,13 @@ class Microkernel:
         return [each for each in Microkernel.all_on(machine) if each.accepts(left, right, codes)]
 
     @property
+    def side(self) -> int:
+        """The rows of the square of results in one register, or 1 if that holds a piece of one row."""
+        return 2 if self.lanewise else 1
+
+    @property
     def lanes_per_result(self) -> int:
-        return self.right.itemsize * self.kr // self.accumulator.itemsize
+        return self.right.itemsize * self.kr // self.accumulator.itemsize // self.side
 
     def accepts(self, left: torch.dtype, right: torch.dtype, codes: Codes | None) -> bool:
         """Codes and single elements can be converted as they are loaded or packed. Other words cannot."""
@@ -95,12 +112,22 @@ class Microkernel:
         return RegisterBlocking(self, lanes, _tile_heights(rows, mr), widest, tuple(edges))
 
 
+def _with_mmla(dot: Microkernel, feature: str) -> list[Microkernel]:
+    """Put Arm's matrix instruction, which does twice the work, ahead of a dot product."""
+    name = dot.name.replace("dot", "mmla")
+    return [
+        replace(dot, name=name, features=(*dot.features, feature), kr=2 * dot.kr, emit=neon_mmla, lanewise=dot),
+        dot,
+    ]
+
+
 _widest = lambda machine: machine.registers // 8  # with an MR of 6, the sums then take three quarters of the registers
 _FMA32_PAIRED = Microkernel("fma32x2", (), float32, float32, float32, 2, _widest, IRBuilder.fma)
 _MIXED_SIGNS = (int8, uint8), (uint8, int8)
 # In order of preference. A row with a KR above 1 is passed over where the strides do not give whole words.
 MICROKERNELS = [
     Microkernel("vdpbf16ps", ("avx512bf16",), bfloat16, bfloat16, float32, 2, _widest, vdpbf16ps),
+    *_with_mmla(Microkernel("bfdot", ("bf16",), bfloat16, bfloat16, float32, 2, _widest, neon_dot), "bf16"),
     Microkernel("fma32", (), float32, float32, float32, 1, _widest, IRBuilder.fma, paired=_FMA32_PAIRED),
     Microkernel("fma64", (), float64, float64, float64, 1, _widest, IRBuilder.fma),
     *[Microkernel("vpdpbusd", ("avx512vnni",), *each, int32, 4, _widest, vpdpbusd) for each in _MIXED_SIGNS],
@@ -111,7 +138,8 @@ MICROKERNELS = [
         for each in _MIXED_SIGNS
     ],
     Microkernel("vpmaddwd", ("avx2",), int16, int16, int32, 2, _widest, vpmaddwd, temporaries=2),
-    Microkernel("sdot", ("dotprod",), int8, int8, int32, 4, _widest, neon_dot),
+    *_with_mmla(Microkernel("sdot", ("dotprod",), int8, int8, int32, 4, _widest, neon_dot), "i8mm"),
+    *_with_mmla(Microkernel("usdot", ("i8mm",), uint8, int8, int32, 4, _widest, neon_dot), "i8mm"),
     Microkernel("udot", ("dotprod",), uint8, uint8, int32, 4, _widest, neon_dot),
 ]
 # For codes that were packed for VNNI, on a machine that lacks it.
@@ -288,7 +316,8 @@ def _microkernel(
     """
     left, right, out, rows, count, steps, accumulate, prefetcher, indirect, groups = tiles
     lanes = b.machine.lanes(microkernel.accumulator)
-    words = lanes // microkernel.lanes_per_result
+    side = microkernel.side
+    words = lanes // microkernel.lanes_per_result // side
     unroll = unroll_factor(b.machine)
     steps_per_word = layout.codes_per_element if layout else 1
     picks = [b.min(rows - 1, row) if row else 0 for row in range(mr)]  # rows past the edge repeat the last one
@@ -298,11 +327,12 @@ def _microkernel(
     is_needed = lambda tap: needed is None or (needed >> tap & 1).ne(0)
 
     def zeros(dtype: torch.dtype) -> Tile:
-        return [[b.variable(b.value(0, dtype, b.machine.lanes(dtype))) for _ in range(vectors)] for _ in range(mr)]
+        zero = b.value(0, dtype, b.machine.lanes(dtype))
+        return [[b.variable(zero) for _ in range(vectors * side)] for _ in range(0, mr, side)]
 
     def panel_rows(start: PointerValue, many: int) -> Iterator[Sequence[SSAValue]]:
         for row in range(many // steps_per_word):
-            loaded = [b.load(start + (row * right.step_stride + v * words), words) for v in range(vectors)]
+            loaded = [b.load(start + (row * right.step_stride + v * words), words) for v in range(vectors * side)]
             yield from zip(*[decode(layout, each, microkernel.right) for each in loaded]) if layout else [loaded]
 
     def multiply(sums: Tile, first: IntValue, length: IntValue) -> None:
@@ -319,8 +349,12 @@ def _microkernel(
                 if prefetch is None:
                     prefetch_stream(rights, many // steps_per_word * static(right.step_stride))
                 for step, loaded in enumerate(panel_rows(rights, many)):
-                    for address, row_sums in zip(addresses, sums):
-                        broadcast = b.splat(b.load(address + step * left.column_stride), words)
+                    terms = [address + step * left.column_stride for address in addresses]
+                    if side > 1:
+                        _multiply_squares(microkernel, terms, loaded, sums)
+                        continue
+                    for address, row_sums in zip(terms, sums):
+                        broadcast = b.splat(b.load(address), words)
                         for total, vector in zip(row_sums, loaded):
                             total.value = microkernel.step(broadcast, vector, total.value)
 
@@ -336,7 +370,7 @@ def _microkernel(
         sums = zeros(microkernel.accumulator)
         if not microkernel.short_steps:
             multiply(sums, first, length)
-            return sums
+            return _squares_as_rows(b, sums)[:mr] if side > 1 else sums
         with b.loop(0, length, microkernel.short_steps, runs=True) as done:
             multiply(shorts := zeros(int16), first + done, microkernel.short_steps)
             for total, short in zip(itertools.chain(*sums), itertools.chain(*shorts)):
@@ -361,3 +395,25 @@ def _microkernel(
                     total.value += b.load(address, lanes)
             for total, address in results:
                 b.store(address, total.value)
+
+
+def _multiply_squares(
+    microkernel: Microkernel, lefts: list[PointerValue], rights: Sequence[SSAValue], sums: Tile
+) -> None:
+    """Emit a step whose registers hold two rows or two columns. Those of a step would not all fit, so rows stay."""
+    b = lefts[0].builder
+    words = [b.load(each) for each in lefts]
+    pairs = [b.shuffle(upper, lower, (0, 1)) for upper, lower in zip(words[::2], [*words[1::2], words[-1]])]
+    for columns, column_sums in zip(rights, zip(*sums)):
+        for rows, total in zip(pairs, column_sums):
+            total.value = microkernel.step(rows, columns, total.value)
+    scheduling_barrier(b)  # LLVM would load the next step's rows with these, and spill a sum
+
+
+def _squares_as_rows(b: IRBuilder, squares: Tile) -> Tile:
+    """Two 2 x 2 squares that lie side by side are a vector of each of two rows."""
+    return [
+        [b.variable(b.shuffle(x.value, y.value, picks)) for x, y in zip(pair[::2], pair[1::2])]
+        for pair in squares
+        for picks in ((0, 1, 4, 5), (2, 3, 6, 7))
+    ]

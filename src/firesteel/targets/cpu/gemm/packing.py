@@ -259,7 +259,7 @@ def _pack_interleaved(
     recode: Recoding,
 ) -> None:
     """Zip each `kr` contiguous rows into one row of words."""
-    lanes = b.machine.lanes(panels.start.dtype)
+    lanes = b.machine.lanes(torch.int32)  # two registers, where a word has 8 bytes
     zipped = [lane + half for lane in range(lanes) for half in (0, lanes)]
     with b.loop(0, steps) as k, b.loop(0, columns, lanes) as column:
         mask = b.first(columns - column, lanes)

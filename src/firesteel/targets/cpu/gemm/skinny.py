@@ -44,6 +44,7 @@ class Gemv(NamedTuple):
         if not (is_one(self.left.column_stride) and is_one(self.right.row_stride)):
             clear(b, self.out, self.rows, self.columns)
             return gemv_axpy(b, self, ragged=ragged)
+        microkernel = microkernel.lanewise or microkernel
         kr = microkernel.kr
         left = as_words(self.left.transposed, kr).transposed
         words = self._replace(left=left, right=as_words(self.right, kr), depth=self.depth // kr)
