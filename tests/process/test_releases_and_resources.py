@@ -187,7 +187,8 @@ def test_features_that_the_system_hides_are_not_used(triple, cpu, features, text
             return emitter.emit_assembly(codegen._parsed(text, target))
 
     host = machine.host.__wrapped__()
-    assert instruction not in assembly(host) and instruction in assembly(machine.replace(host, absent=frozenset()))
+    assert instruction not in assembly(host)
+    assert instruction in assembly(machine.replace(host, cpu=cpu, absent=frozenset()))
     assert capfd.readouterr().err == ""  # LLVM knows each name
 
 

@@ -20,8 +20,8 @@ from firesteel.support.records import record
 KIB = 1024
 AVX2_FEATURES = frozenset({"avx2", "fma", "f16c"})
 AVX512_FEATURES = AVX2_FEATURES | {"avx512f", "avx512dq", "avx512bw", "avx512vl"}
-# On Arm, LLVM does not report what a host lacks. Code generation would use these of its own accord.
-ARM_EXTENSIONS = frozenset("sve sve2 sme bf16 i8mm dotprod fullfp16 fp16fml lse rcpc cssc mops".split())
+# The extensions of Arm that code may use: LLVM's name for each, by Linux's.
+ARM_EXTENSIONS = {"atomics": "lse", "asimdhp": "fullfp16", "asimddp": "dotprod", "i8mm": "i8mm", "bf16": "bf16"}
 
 
 @record
@@ -94,21 +94,32 @@ def current() -> Machine:
 @functools.cache
 def host() -> Machine:
     require_native_code()
+    is_arm = llvm.get_process_triple().startswith(("aarch64", "arm64"))
+    machine = _arm_host() if is_arm else _x86_host()
+    return replace(machine, l2=current_platform().cache_sizes().get(2, machine.l2))
+
+
+def _arm_host() -> Machine:
+    """Add to the baseline what the system reports. A CPU's name would imply more, such as an SVE that is hidden."""
+    machine, reported = generic("neon", current_platform().system), current_platform().processor().features
+    features = machine.features | {ARM_EXTENSIONS[name] for name in reported if name in ARM_EXTENSIONS}
+    if not torch.backends.mkldnn.is_available():  # eager then keeps the subnormals that BFDOT takes for zero
+        features -= {"bf16"}
+    return replace(machine, features=features)
+
+
+def _x86_host() -> Machine:
     cpu = llvm.get_host_cpu_name()
     try:
         reported = dict(llvm.get_host_cpu_features())
     except synchronous(RuntimeError):  # some systems do not tell
         reported = {}
-    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
-        reported = dict.fromkeys(ARM_EXTENSIONS, False) | reported | {"neon": True, "fp-armv8": True}
-        reported["dotprod"] |= "asimddp" in current_platform().processor().features
     if reported.get("avx512f") and not reported.get("avx512vnni"):  # as a hypervisor may have it
         reported["avxvnni"] = False  # which has no form for the widest registers
     features = frozenset(name for name, present in reported.items() if present)
     for machine in GENERIC.values():
         if machine.features <= features:
-            l2 = current_platform().cache_sizes().get(2, machine.l2)
             absent = frozenset(reported) - features
             machine = generic(machine.name, current_platform().system)
-            return replace(machine, cpu=cpu, features=features, absent=absent, l2=l2)
+            return replace(machine, cpu=cpu, features=features, absent=absent)
     raise UnsupportedPlatformError(f"firesteel needs AVX2 with FMA, or NEON, and this processor ({cpu}) has neither")
