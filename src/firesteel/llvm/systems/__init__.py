@@ -5,6 +5,7 @@ A `System` describes a target and not this process, so any host can generate cod
 
 from firesteel.llvm.systems.interface import System
 from firesteel.llvm.systems.linux import Linux
+from firesteel.llvm.systems.macos import MacOS
 from firesteel.llvm.systems.windows import Windows
 
-SYSTEMS: dict[str, System] = {system.name: system for system in (Linux(), Windows())}
+SYSTEMS: dict[str, System] = {system.name: system for system in (Linux(), MacOS(), Windows())}

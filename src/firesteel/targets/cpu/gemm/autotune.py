@@ -35,8 +35,9 @@ MIN_ROUNDS, MAX_ROUNDS = 3, 100
 SECONDS = 0.3
 MARGIN = 0.97  # a smaller gain cannot be told from noise, and the heuristics' choice stays
 
-# By LLVM's name of the feature: the dtypes for which ATen may use a unit that no microkernel does.
-MATRIX_UNITS = {"amx-bf16": {torch.bfloat16}}
+# The dtypes for which ATen may use a unit that no microkernel does. A key is LLVM's name of a feature, or that of a
+# system: Apple's unit has no name, and only Accelerate can reach it.
+MATRIX_UNITS = {"amx-bf16": {torch.bfloat16}, "macos": {torch.float32, torch.float64}}
 # The rows, depth and columns that are timed are powers of two between these, so that few classes cover a model.
 SMALLEST_TIMED, LARGEST_TIMED = (16, 128, 128), (256, 1024, 1024)
 MATRIX_UNIT_SECONDS = 0.05
@@ -72,7 +73,7 @@ def aten_is_faster(
     known: dict[str, Any],
 ) -> bool:
     """Whether to leave a GEMM of these rows, depth and columns to ATen, because that has a matrix unit for it."""
-    has_unit = any(feature in machine.features and dtype in dtypes for feature, dtypes in MATRIX_UNITS.items())
+    has_unit = any(dtype in MATRIX_UNITS.get(name, ()) for name in (machine.system.name, *machine.features))
     if not has_unit or any(map(operator.lt, sizes, SMALLEST_TIMED)):
         return False
     rows, depth, columns = (min(1 << size.bit_length() - 1, most) for size, most in zip(sizes, LARGEST_TIMED))
