@@ -108,7 +108,7 @@ class KernelBuilder(IRBuilder):
 
     def _tell_leader(self, field: int, value: int) -> None:
         with self.when(self.thread.eq(0) & (self.threads > 1)):
-            self.store(self._team + field, self.value(value))
+            self.atomic_store(self._team + field, value)  # kernels that run side by side each have a thread 0
 
     @contextmanager
     def alone(self, part: IntValue = 0, parts: IntValue = 1) -> Iterator[None]:
