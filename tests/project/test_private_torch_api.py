@@ -13,7 +13,7 @@ PRIVATE = re.compile(
 )
 SUSPECT = re.compile(r"_[a-zA-Z]|experimental|fake_mode|expr|hint|shape_env|pytype")
 # The platform lies below `torch_api/`, and asks for the path of the library whose symbols it looks up.
-ALLOWED = {"platform/linux.py: torch._C"}
+ALLOWED = {"platform/posix.py: torch._C"}
 
 
 def private_uses(source):

@@ -7,6 +7,7 @@ code on top: checks for memory, and the loader. Nothing here imports LLVM.
 from __future__ import annotations
 
 import ctypes
+import os
 import struct
 import sys
 import sysconfig
@@ -28,6 +29,10 @@ if sys.platform == "linux":
     from firesteel.platform.linux import Linux
 
     _current = Linux()
+elif sys.platform == "darwin" and os.uname().machine == "arm64":
+    from firesteel.platform.macos import MacOS
+
+    _current = MacOS()
 elif sys.platform == "win32" and sysconfig.get_platform() == "win-amd64":
     from firesteel.platform.windows import Windows
 

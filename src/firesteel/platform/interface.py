@@ -50,7 +50,7 @@ class Platform:
     no_follow_flag = 0  # for `os.open`, to refuse a symbolic link
     openmp = OpenMP.NONE
     mutex_functions: tuple[str, str]  # those that lock and unlock a `std::mutex`
-    unlocked_mutexes: tuple[bytes, ...] = ()  # what one may look like
+    unlocked_mutexes: tuple[bytes, ...] = ()  # what one may look like before its first use
     way_to_privacy = "chmod 700"
 
     # Machine code

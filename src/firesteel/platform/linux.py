@@ -1,4 +1,4 @@
-"""Linux: `mprotect`, the GNU OpenMP runtime that torch ships, /proc and control groups."""
+"""Linux: the GNU OpenMP runtime that torch ships, /proc and control groups."""
 
 from __future__ import annotations
 
@@ -11,72 +11,48 @@ import platform
 import re
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
-from firesteel.errors import CompilerError
-from firesteel.platform.interface import OpenMP, Platform, Processor
+from firesteel.platform.interface import OpenMP, Processor
+from firesteel.platform.posix import TORCH_EXTENSION, Posix, libc, libc_with_gil
 from firesteel.support.interrupts import suppress, synchronous
 
 MADV_HUGEPAGE = 14
 OMP_PAUSE_SOFT = 1
 PF_FORKNOEXEC = 0x40  # among the flags of a process: it has forked, and not called exec since
-SIGACTION_BYTES = 256  # more than any `struct sigaction` has
 # The lines of /proc/cpuinfo that name a model, on x86 and on Arm, and those that list its features.
 MODEL_LINES = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
 FEATURE_LINES = ("flags", "Features")
 BUSY_COLUMNS = (1, 3, 6, 7)  # of /proc/stat: user, system and interrupts. What is niced gives way to us
 VERSION_1_QUOTA, VERSION_2_QUOTA = ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",)  # a control group's files
 
-_libc = ctypes.CDLL(None)
-_libc_with_gil = ctypes.PyDLL(None)
 
-
-class Linux(Platform):
+class Linux(Posix):
     system = "linux"
-    refusal = None
     has_run_on_hardware = platform.machine() == "x86_64"
-    no_follow_flag = os.O_NOFOLLOW
     openmp = OpenMP.GNU
-    mutex_functions = "pthread_mutex_lock", "pthread_mutex_unlock"
     unlocked_mutexes = bytes(40), bytes(48)  # on x86-64 and on AArch64
+    search_order = None, TORCH_EXTENSION  # the dynamic linker's for torch, so OpenMP is the runtime that torch uses
 
     # Machine code
 
-    def map_code(self, code: bytes) -> mmap.mmap:
-        memory = self.map_memory(max(len(code), 1))
-        memory.write(code)
-        start = ctypes.byref(ctypes.c_char.from_buffer(memory))
-        if _libc.mprotect(start, ctypes.c_size_t(len(memory)), mmap.PROT_READ | mmap.PROT_EXEC):
-            raise CompilerError("the system does not allow this process to make memory executable")
-        return memory
-
-    @staticmethod
-    @functools.cache
-    def find_function(name: str) -> int:
-        """Search as the dynamic linker did for torch, so that OpenMP is the runtime that torch uses."""
-        for path in (None, torch._C.__file__):
-            if (function := getattr(ctypes.CDLL(path), name, None)) is not None:
-                return ctypes.cast(function, ctypes.c_void_p).value or 0
-        return 0
+    def flush_instruction_cache(self, start: int, size: int) -> None:
+        """libgcc has the function. Without it, the kernel flushes pages as they become executable."""
+        if address := self.find_function("__clear_cache"):
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address)(start, start + size)
 
     # Memory
 
     def map_memory(self, size: int, huge_pages: bool = False) -> mmap.mmap:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        memory = super().map_memory(size)
         if huge_pages:
             with suppress(OSError):
                 memory.madvise(MADV_HUGEPAGE)
         return memory
 
-    def physical_memory(self) -> int:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
     def trim_heap(self) -> None:
         with suppress(AttributeError):  # only glibc has it, and needs it
-            _libc.malloc_trim(0)
+            libc.malloc_trim(0)
 
     # The processor
 
@@ -125,13 +101,6 @@ class Linux(Platform):
             has_ended = Path("/proc/self/schedstat").exists()  # `threading` never forgets a thread that C code started
             return None if has_ended else object()
 
-    # The process
-
-    def save_signal_action(self, number: int) -> Callable[[], object]:
-        action = ctypes.create_string_buffer(SIGACTION_BYTES)
-        _libc.sigaction(number, None, action)
-        return functools.partial(_libc.sigaction, number, action, None)
-
 
 @functools.cache
 def _pool_key() -> int:
@@ -141,14 +110,14 @@ def _pool_key() -> int:
     But a pool that was itself inherited cannot even be ended, so only one that is known to be alive is.
     """
     key = ctypes.c_uint()
-    _libc_with_gil.pthread_key_create(ctypes.byref(key), None)
+    libc_with_gil.pthread_key_create(ctypes.byref(key), None)
     if address := Linux.find_function("omp_pause_resource_all"):
         end_pool = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int)(address)
 
         def before_fork() -> None:
-            if _libc_with_gil.pthread_getspecific(key) or not _may_be_forked():
+            if libc_with_gil.pthread_getspecific(key) or not _may_be_forked():
                 end_pool(OMP_PAUSE_SOFT)
-                _libc_with_gil.pthread_setspecific(key, ctypes.c_void_p(1))
+                libc_with_gil.pthread_setspecific(key, ctypes.c_void_p(1))
 
         os.register_at_fork(before=before_fork)
     return key.value

@@ -1,7 +1,7 @@
 """Finds data races in generated code by the C11 memory model, so on any processor and without having to lose one.
 
-Each load and store of the IR reports to Python, which also performs the atomics and keeps vector clocks. One thread runs
-at a time, and a seeded choice switches among them at each atomic. Gathers and scatters are not seen.
+Each load and store of the IR reports to Python, which also performs the atomics and keeps vector clocks. One thread
+runs at a time, and a seeded choice switches among them at each atomic. Gathers and scatters are not seen.
 """
 
 import ctypes
