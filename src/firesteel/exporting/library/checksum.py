@@ -20,6 +20,7 @@ KEY_STEP = 0x9E3779B97F4A7C15 - 2**64  # the golden ratio
 LOW_HALF = 0xFFFFFFFF
 LANES = 8  # the file is whole vectors
 CHUNK_WORDS = (2 << 20) // WORD
+AHEAD_WORDS = 512  # the hardware's own prefetching stops at each page, and gives half the speed
 CHUNKS_FOR_A_THREAD = 2
 JOB = ("words", "count", "next", "sum")
 
@@ -50,6 +51,7 @@ def _sum_chunks(b: IRBuilder) -> None:
     with b.repeat_while(claim):
         key = b.variable((b.iota(LANES) + (start.value + 1)) * KEY_STEP)
         with b.loop(start.value, b.min(start.value + CHUNK_WORDS, count), LANES) as at:
+            b.prefetch(words + (at + AHEAD_WORDS))
             x = b.load(words + at, LANES) ^ key.value
             total.value += x + (x & LOW_HALF) * (x >> 32 & LOW_HALF)
             key.value += KEY_STEP * LANES

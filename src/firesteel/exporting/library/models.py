@@ -13,6 +13,7 @@ from firesteel.exporting.library.builder import Function, LibraryBuilder
 from firesteel.exporting.library.containers.shared_library import WORD
 from firesteel.exporting.library.services.interface import PATH_BYTES, MappedFile, call_int, call_word, text
 from firesteel.llvm.ssa import PointerValue, SSAValue
+from firesteel.platform.interface import HUGE_PAGE
 from firesteel.targets.cpu.executor.c_entry import CStruct
 from firesteel.targets.cpu.executor.team import MAX_THREADS
 
@@ -138,6 +139,8 @@ def _map_weights(b: LibraryBuilder) -> SSAValue:
         with b.when(file.address.ne(0)):
             b.services.unmap_file(b, file.address, file.size)
 
+    with b.when(file.size >= HUGE_PAGE):  # a file that is not cached is then read in larger pieces too
+        b.machine.system.emit_advise_huge_pages(b, file.address, file.size)
     b.require(_identify(b, path, *file), unmap)
     model["weights"] = file.address
     with b.loop(0, descriptor["weight_count"]) as number:
