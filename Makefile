@@ -21,6 +21,7 @@ LOWBIT ?= build/lowbit
 
 .PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix test-windows bench
 .PHONY: bench-breadth bench-families bench-operators bench-serving bench-lowbit test-operators test-derivatives fuzz soak
+.PHONY: test-export-arm test-export-windows
 .PHONY: bench-threads bench-cores test-cpython test-neon test-triton test-torchao test-gpu bench-gpu bench-torchao
 
 help:  ## list the targets
@@ -83,9 +84,18 @@ test-install: setup  ## install from a wheel and from a git URL, and run each ou
 test-matrix:  ## run the tests on each supported Python, with several releases of torch
 	$(PYTHON) tools/matrix.py $(if $(ONLY),--only $(ONLY)) -- $(ARGS)
 
+test-export-arm: setup  ## build C programs with exports for Arm, and run them; needs what test-neon does
+	command -v qemu-aarch64 && command -v aarch64-linux-gnu-gcc
+	$(PYTEST) tests/exporting/library -m slow -k '[arm' $(ARGS)
+
+test-export-windows: setup  ## the same for Windows; needs Debian's wine, wine64 and gcc-mingw-w64-x86-64-win32
+	command -v wine && command -v x86_64-w64-mingw32-gcc
+	$(BIN)/python -m pytest tests/exporting/library -m slow -k '[windows' $(ARGS)
+
 test-windows:  ## run Windows' own Python and torch under Wine; needs Debian's wine and wine64, and micromamba
 	$(PYTHON) tools/wine.py -m pytest $(or $(ARGS),@tests/platform/portable.txt)
 	$(if $(ARGS),,$(PYTHON) tools/wine.py benchmarks/smoke.py --check 1.5)
+	$(if $(ARGS),,$(MAKE) test-export-windows)
 
 test-neon: setup  ## run the CPU's kernels as AArch64 code; needs Debian's qemu-user and gcc-aarch64-linux-gnu
 	PYTHONPATH=tests/targets/cpu $(PYTEST) -p emulated_neon tests/targets/cpu/test_cpu_kernels.py \
