@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 from native_harness import thread_count
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
@@ -19,6 +18,7 @@ from firesteel.targets.cpu.description import describe
 from firesteel.targets.cpu.gemm import microkernel
 from firesteel.targets.cpu.gemm.prepack import pack_constants
 from firesteel.targets.cpu.kernel_set import KernelSet
+from firesteel.torch_api.fakes.mode import FakeMode
 
 TOLERANCES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 WITH_WINOGRAD = Options(freeze=True)
@@ -53,7 +53,8 @@ def with_mmla(monkeypatch):
 def lowered(function, inputs, *, symbolic=False, static=(), target=None, options=Options()):
     """With `symbolic`, every size above 1 is a symbol, but for those in `static`."""
     function(*inputs)  # eager accepts them
-    mode, fakes = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), []
+    mode, fakes = FakeMode(ShapeEnv()), []
+    mode.allow_non_fake_inputs = True
     for each in inputs:
         kinds = [DimDynamic.DUCK if symbolic and size not in static else DimDynamic.STATIC for size in each.shape]
         fakes.append(mode.from_tensor(each.detach(), symbolic_context=StatelessSymbolicContext(kinds)))

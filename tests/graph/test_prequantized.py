@@ -65,6 +65,8 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_products_of_codes(form):
+    if form == "unsigned" and torch.__version__ < "2.13":
+        pytest.skip("this torch's `_int_mm` takes no uint8")
     layer = Layer(FORMS[form], codes=codes(24, 64), scales=torch.rand(24, 2, 1), zeros=codes(24, 2, 1) // 16)
     calls = [(torch.randn(5, 64), codes(5, 64)) for _ in range(2)]
     assert kinds_of(layer, *calls, freeze=True) == {"quantized matmul"}

@@ -286,7 +286,8 @@ def test_the_gradient_of_a_product(axis):
 
 
 def test_a_quantile_out_of_range_raises():
-    fast, x = firesteel.compile(lambda x, q: x.quantile(q), fullgraph=True), torch.randn(9)
+    is_traceable = torch.__version__ >= "2.13"  # earlier, ATen reads `q` even from a fake
+    fast, x = firesteel.compile(lambda x, q: x.quantile(q), fullgraph=is_traceable), torch.randn(9)
     torch.testing.assert_close(fast(x, torch.tensor([0.3])), x.quantile(torch.tensor([0.3])))
     with pytest.raises(RuntimeError, match="must be in the range"):
         fast(x, torch.tensor([-0.1]))

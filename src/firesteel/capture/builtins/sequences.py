@@ -229,9 +229,9 @@ def _compare_items(left: tuple[Any, ...], right: tuple[Any, ...], compare: Any, 
     return compare(len(left), len(right))
 
 
-@models_each(*[vars(base)[f"__{name}__"] for name in COMPARISONS for base in (tuple, list, deque)])
+@models_each(*[each for name in COMPARISONS for each in methods(f"__{name}__", tuple, list, deque, torch.Size)])
 def _compare(method: Any, tracer: Tracer, left: Value, right: Value, /) -> Outcome:
-    compare, base = getattr(operator, method.__name__), method.__objclass__
+    compare, base = getattr(operator, method.__name__), containers.base_of(method.__objclass__, (tuple, list, deque))
     if not tracer.env.is_instance(right, base):
         return NOT_IMPLEMENTED
     first, second = tracer.items(left).all(), tracer.items(right).all()

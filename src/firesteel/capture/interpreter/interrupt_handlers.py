@@ -25,7 +25,7 @@ _NAMING = (Op.LOAD_GLOBAL, Op.LOAD_CELL, Op.LOAD)
 
 
 class _Clause(enum.Enum):
-    WITH = enum.auto()  # or the interpreter's own clean-up
+    WITH = enum.auto()  # or the interpreter's own clean-up, as after an inlined comprehension
     FINALLY = enum.auto()
     NARROW = enum.auto()  # `except KeyError`
     BROAD = enum.auto()
@@ -63,7 +63,8 @@ def _outwards(listing: Listing, handler: ExceptionHandler | None) -> Iterator[tu
     seen = set()
     while handler is not None and handler not in seen:
         seen.add(handler)
-        yield handler.target, _Clause.WITH if handler.lasti else _kind(listing, handler.target)
+        is_clause = not handler.lasti and listing.instructions[handler.target].op is Op.HANDLED
+        yield handler.target, _kind(listing, handler.target) if is_clause else _Clause.WITH
         handler = listing.instructions[handler.target].handler
 
 

@@ -78,7 +78,8 @@ def differentiable_gradients(
             return None
     elif any(tap.held is None for tap in cluster.derivative.recipe().taps):
         with autograd.saved_tensor_hooks_hidden():
-            tapped = _apply_tapped((node, values, held), *histories)[0].grad_fn
+            junctions = _apply_tapped((node, values, held), *histories)
+        tapped = junctions[0].grad_fn  # in torch 2.11, only its results keep a custom function's node alive
         node.tapped = weakref.ref(tapped)
         taps = _taps_of(tapped) or ()
     else:

@@ -286,7 +286,7 @@ def is_limit_of_fakes(error: Exception) -> bool:
     return isinstance(error, data_dependent_errors()) or lacks_fake_kernel(error) or refuses_symbols(error)
 
 
-# Corrections of torch's fake kernels for CPU operators, where their strides are not eager's or they take no symbols
+# Corrections of torch's fake kernels for CPU operators, where their results are not eager's or they take no symbols
 
 Infer = Callable[[], Any]  # runs torch's fake kernel
 
@@ -354,6 +354,14 @@ def _unique_along(infer: Infer, x: Any, dim: int | None, *_: Any, **__: Any) -> 
         return x.new_empty_strided(stacked.shape, stacked.stride()), inverse, counts.new_empty([kept])
 
 
+def _attention(infer: Infer, query: Tensor, *_: Any, **__: Any) -> Any:
+    """torch 2.11 gives the logsumexp of float64 scores in float32."""
+    result, logsumexp = infer()
+    dtype = torch.promote_types(query.dtype, torch.float32)
+    with result.fake_mode:
+        return result, logsumexp.new_empty_strided(logsumexp.shape, logsumexp.stride(), dtype=dtype)
+
+
 def _grouped_mm(infer: Infer, left: Any, right: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
     """torch's fake kernel has CUDA's limits, such as bfloat16 alone. It gets the calls that the CPU refuses too."""
     grain = 16 // left.element_size()
@@ -398,6 +406,7 @@ _FAMILIES: dict[str, Callable[..., Any]] = {
     "roll": lambda infer, x, shifts, dims=(): _as_first_operand(infer, x) if dims else infer(),
     "view": _viewed,
     "_grouped_mm": _grouped_mm,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "unique_dim": _unique_along,
     "unique_consecutive": lambda infer, x, return_inverse=0, return_counts=0, dim=None: _unique_along(infer, x, dim),
 }

@@ -370,7 +370,8 @@ def expected_truth(tracer: Tracer) -> bool | None:
     frame = next(frame for frame in reversed(tracer.frames) if not is_own(frame.listing.code))
     instructions = frame.listing.instructions
     test, branch = instructions[frame.index - 1], instructions[frame.index]
-    if test.op is not Op.APPLY or test.arg[0] is not operator.truth:
+    is_of_comparison = tracer.frames[-1].listing.code is operations.holds.__code__  # one opcode since Python 3.13
+    if test.op is not Op.APPLY or test.arg[0] is not (operations.holds if is_of_comparison else operator.truth):
         return None
     position = frame.index
     while branch.op is Op.APPLY and branch.arg[0] is operator.truth:
