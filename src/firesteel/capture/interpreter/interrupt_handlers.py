@@ -35,7 +35,7 @@ class _Clause(enum.Enum):
 class HandlerTracker:
     def __init__(self, frames: Sequence[Frame]) -> None:
         self._given, self._at_start = set(frames), dict(_active(frames))
-        self._is_entering = any(frame.listing.code is operations.enter_context.__code__ for frame in frames)
+        self._is_entering = any(map(_is_entering, frames))
         self._has_operator = False
 
     def must_end_before_operator(self, frames: Sequence[Frame]) -> bool:
@@ -47,6 +47,14 @@ class HandlerTracker:
             return True
         owed = (_Clause.FINALLY, _Clause.BROAD, _Clause.WITH) if self._is_entering else (_Clause.FINALLY, _Clause.BROAD)
         return is_first and any(frame in self._given and kind in owed for (frame, _), kind in entered.items())
+
+
+def _is_entering(frame: Frame) -> bool:
+    """Tell whether a frame calls an `__enter__`. Since Python 3.14, the frame with the `with` does that itself."""
+    match frame.listing.instructions[max(frame.index - 3, 0) : frame.index]:
+        case [lookup, _, call] if lookup.op is Op.APPLY and lookup.arg[0] is operations.context_method:
+            return call.op is Op.CALL
+    return frame.listing.code is operations.enter_context.__code__
 
 
 def _active(frames: Sequence[Frame]) -> Iterator[tuple[tuple[Frame, int], _Clause]]:

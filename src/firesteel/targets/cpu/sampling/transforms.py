@@ -24,11 +24,12 @@ class AtenBuild(NamedTuple):
 
     fuses_multiply_add: bool
     has_vector_box_muller: bool
+    excludes_upper_bound: bool  # where a uniform number rounds to it
 
     @staticmethod
     def current(is_x86: bool) -> AtenBuild:
         has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        return AtenBuild(has_avx or not is_x86, has_avx)
+        return AtenBuild(has_avx or not is_x86, has_avx, not torch.__version__.startswith("2.11."))
 
     def is_worth_a_sampler(self, distribution: str, dtype: torch.dtype) -> bool:
         """The scalar Box-Muller spends its time in the C library, whose bits only that has."""
@@ -70,6 +71,8 @@ def _uniform(request: Request, words: SSAValue) -> SSAValue:
     b, dtype, wide = words.builder, request.dtype, _computed_in(request.dtype)
     low, high, fraction = request.a.to(wide), request.b.to(wide), _fraction(words, wide)
     value = b.fma(fraction, high - low, low) if request.build.fuses_multiply_add else fraction * (high - low) + low
+    if not request.build.excludes_upper_bound:
+        return value
     return b.select(value.to(dtype).to(wide).eq(high.to(dtype).to(wide)), low, value)
 
 
