@@ -94,11 +94,15 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
-def test_one_graph_serves_every_size_and_number(program):
+# The fake kernels of torch 2.11 branch on whether a pooled size is odd, and on whether an exponent is 2.
+GRAPHS = {"pooling": 2, "clamps": 2} if torch.__version__ < "2.13" else {}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_one_graph_serves_every_size_and_number(name):
     calls = [(torch.randn(rows, columns), n) for rows, columns, n in [(7, 9, 2), (8, 11, 3), (12, 10, 5), (9, 17, 4)]]
-    counts = agree_on(program, *calls, dynamic=True, fullgraph=True)
-    assert (counts["graphs"], counts["reruns"]) == (1, 0)
+    counts = agree_on(PROGRAMS[name], *calls, dynamic=True, fullgraph=True)
+    assert (counts["graphs"], counts["reruns"]) == (GRAPHS.get(name, 1), 0)
 
 
 @pytest.mark.parametrize(
