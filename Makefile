@@ -107,7 +107,7 @@ $(VENV)/.triton: | $(VENV)/.setup
 	touch $@
 
 test-triton: $(VENV)/.triton  ## interpret the GPU's kernels on the CPU, and compile them; QUICK=1 takes a part
-	TRITON_INTERPRET=1 PYTHONPATH=$(VENV)/triton $(PYTEST) tests/targets/cuda $(if $(QUICK),,-m '') $(ARGS)
+	PYTHONPATH=$(VENV)/triton $(PYTEST) tests/targets/cuda $(if $(QUICK),,-m '') $(ARGS)
 
 # So does torchao, which transformers imports wherever it finds it.
 $(VENV)/.torchao: | $(VENV)/.setup

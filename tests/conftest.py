@@ -25,6 +25,10 @@ atexit.register(shutil.rmtree, cache, ignore_errors=True)
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
+# Triton reads this when it is imported, and a CUDA build of torch imports it long before the tests of our kernels do.
+if not os.environ.get("FIRESTEEL_TEST_GPU"):
+    os.environ["TRITON_INTERPRET"] = "1"
+
 # HYPOTHESIS_PROFILE=sweep tries many fresh examples in each test that sets no count of its own.
 common = dict(deadline=None, database=None, suppress_health_check=list(HealthCheck), print_blob=True)
 settings.register_profile("quick", derandomize=True, max_examples=25, **common)

@@ -84,7 +84,7 @@ def test_reverse_mode_is_compiled_in_inference_mode():
             results = compile(lambda x: (jacrev(torch.cumsum)(x, 0) * 2, grad(torch.dot)(x, x), x + 1))(torch.randn(3))
         return results, [each.is_inference() for each in results]
 
-    counts = agree(scenario, fullgraph=True)
+    counts = agree(scenario, fullgraph=torch.__version__ >= "2.13")  # before that, eager's zeros need a break
     assert counts["kernels"] and not counts["graphs_run_as_captured"]
 
 

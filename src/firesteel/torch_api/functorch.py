@@ -18,6 +18,8 @@ from firesteel.torch_api.overrides import set_aside
 
 MODULES = (eager_transforms.__name__, vmap.__name__)
 CLOSURES = ("_vjp_with_argnums.<locals>.wrapper", "linearize.<locals>.jvp_fn")  # what `vjp` and `linearize` give
+# In torch 2.11 the transforms stay in inference mode, where each derivative is 0.
+LEAVES_INFERENCE_MODE = hasattr(eager_transforms, "_disable_inference_mode")
 
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten

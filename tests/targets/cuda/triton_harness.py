@@ -26,8 +26,6 @@ from firesteel.targets import cuda
 
 ON_GPU = bool(os.environ.get("FIRESTEEL_TEST_GPU"))
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
-if not ON_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
 tl = pytest.importorskip("triton.language", reason="`make test-triton` installs Triton and runs these")
 
 RENAMED = {"rint": "round"}

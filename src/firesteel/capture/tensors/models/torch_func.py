@@ -56,6 +56,9 @@ def _transform(private_name: str, name: str) -> Callable[[Model], Model]:
                 reason = f"the function that {title} gives outlives the graph"
                 raise side_exit(reason, "Call it in the same compiled function, with no graph break between.")
             try:
+                needs_autograd = name != "vmap" and not functorch.LEAVES_INFERENCE_MODE
+                if needs_autograd and tracer.truth(tracer.apply(torch.is_inference_mode_enabled)):
+                    raise GraphBreak("this torch takes no derivatives in inference mode", "Use `torch.no_grad`.")
                 return model(tracer, *args, **kwargs)
             except Raised:
                 raise WillRaise(f"{title} raises") from None
