@@ -133,7 +133,7 @@ def test_cache_info_and_clear(compile_cache, capsys):
     cache.put("test", "key", os.urandom(5000))
     assert cli.main(["cache", "info"]) == 0
     assert re.search(
-        rf"{compile_cache}\n.* on\n.* 1 \(1 test\)\n.* 5\.\d+ KiB of at most 2 GiB", capsys.readouterr().out
+        rf"{re.escape(compile_cache)}\n.* on\n.* 1 \(1 test\)\n.* 5\.\d+ KiB of at most 2 GiB", capsys.readouterr().out
     )
     assert cli.main(["cache", "clear"]) == 0
     assert "Removed 1 entries" in capsys.readouterr().out and cache.get("test", "key") is None

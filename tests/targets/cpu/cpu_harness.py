@@ -18,6 +18,18 @@ from firesteel.targets.cpu.description import describe
 CPU = torch.device("cpu")
 SIZE = Symbol("n")
 
+# What the executor may import from each system.
+SYSTEM_IMPORTS = {
+    "linux": {"syscall", "clock_gettime", "pthread_setspecific"},
+    "windows": {
+        "QueryPerformanceCounter",
+        "QueryPerformanceFrequency",
+        "SwitchToThread",
+        "WaitOnAddress",
+        "WakeByAddressAll",
+    },
+}
+
 
 def buffer(name, storage, dtype=torch.float32, size=SIZE):
     return ir.Buffer(name, storage, dtype, CPU, (size,), (1,))

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 import torch
-from cpu_harness import lowered
+from cpu_harness import SYSTEM_IMPORTS, lowered
 from native_harness import host_statements
 
 from firesteel.llvm import machine
@@ -75,7 +75,7 @@ def test_a_program_runs_without_cpython_or_torch(threads):
 
     table, picks, weight = torch.randn(50, 96), torch.randint(50, (200,)), torch.randn(96, 80)
     standalone = Standalone(classify, table, picks, weight, threads=threads)
-    system = current_platform().openmp.value | {"syscall", "clock_gettime", "pthread_setspecific"}
+    system = current_platform().openmp.value | SYSTEM_IMPORTS[current_platform().system]
     assert set(standalone.image.imports) <= system
     statuses, (result,) = standalone(table, picks, weight)
     assert statuses == [0]

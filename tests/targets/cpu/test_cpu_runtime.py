@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cpu_harness import load, lowered, pointwise_program, runnable_machines
+from cpu_harness import SYSTEM_IMPORTS, load, lowered, pointwise_program, runnable_machines
 from native_harness import thread_count
 from torch.nn import functional as F
 
@@ -176,6 +176,8 @@ assert torch.allclose(run(x)[0], (x - x.mean(0)).softmax(1))
 assert not [name for name in sys.modules if name.startswith(("llvmlite", "firesteel.targets", "firesteel.loops"))]
 torch.set_num_threads(3)
 run(x)
+if not hasattr(os, "fork"):
+    sys.exit()
 if not os.fork():  # OpenMP's threads are gone in the child, and must not be waited for
     signal.alarm(200)
     is_right = run(x)[0].isfinite().all()
@@ -186,7 +188,11 @@ assert os.wait()[1] == 0 and torch.get_num_threads() == 3 and run(x)[0].isfinite
     subprocess.run([sys.executable, "-"], input=script.encode(), check=True, timeout=300)
 
 
-@pytest.mark.parametrize("target", machine.GENERIC.values(), ids=lambda target: target.name)
+@pytest.mark.parametrize(
+    "target",
+    [*machine.GENERIC.values(), machine.generic("avx2", "windows")],
+    ids=lambda target: f"{target.name}-{target.system.name}",
+)
 def test_code_calls_only_what_every_host_has(target):
     def everything(x, i):
         halves = [(x.to(dtype) * 2).double().to(dtype) for dtype in (torch.float16, torch.bfloat16)]
@@ -197,9 +203,7 @@ def test_code_calls_only_what_every_host_has(target):
     code = compile_program(program, Options(), target).native
     library = {name + suffix for name in ir.LIBRARY_MATH | {"sin", "cos", "fmod"} for suffix in ("", "f")}
     others = {name for name in code.image.imports if not name.startswith("Py")}
-    assert others <= library | OPTIONAL_IMPORTS | {
-        "syscall",
-        "clock_gettime",
+    assert others <= library | OPTIONAL_IMPORTS | SYSTEM_IMPORTS[target.system.name] | {
         "madvise",
         "pthread_setspecific",
     }
