@@ -92,7 +92,7 @@ test-export-windows: setup  ## the same for Windows; needs Debian's wine, wine64
 	command -v wine && command -v x86_64-w64-mingw32-gcc
 	$(BIN)/python -m pytest tests/exporting/library -m slow -k '[windows' $(ARGS)
 
-test-windows:  ## run Windows' own Python and torch under Wine; needs Debian's wine and wine64, and micromamba
+test-windows:  ## run Windows' own Python and torch under Wine; tools/wine.py says what it needs
 	$(PYTHON) tools/wine.py -m pytest $(or $(ARGS),@tests/platform/portable.txt)
 	$(if $(ARGS),,$(PYTHON) tools/wine.py benchmarks/smoke.py --check 1.5)
 	$(if $(ARGS),,$(MAKE) test-export-windows)

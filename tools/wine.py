@@ -2,8 +2,8 @@
 
     python tools/wine.py [PYTHON_ARGUMENTS]
 
-It needs `wine` (Debian: wine, wine64) and `micromamba` on PATH. The rest is set up once, under ~/.cache/firesteel-wine,
-and takes about 2.5 GB.
+It needs Wine and MinGW (Debian: wine, wine64, gcc-mingw-w64-x86-64-win32) and micromamba. The rest is set up once, under
+~/.cache/firesteel-wine.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 CACHES = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 HOME = CACHES / "firesteel-wine"
 PYTHON, TORCH = "3.12", "torch==2.13.0"
+MINGW = "x86_64-w64-mingw32-gcc"
 
 
 def windows_path(path: str | Path) -> str:
@@ -56,9 +57,15 @@ def conda_create(folder: Path, *arguments: str) -> None:
     subprocess.run(["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", *arguments], check=True)
 
 
+def add_random_library(folder: Path) -> None:
+    """Extensions in Rust, such as safetensors, import a function that Wine 8 has only under its older name."""
+    (exports := HOME / "random.def").write_text("EXPORTS\nProcessPrng = advapi32.SystemFunction036\n")
+    subprocess.run([MINGW, "-shared", "-o", folder / "bcryptprimitives.dll", exports], check=True)
+
+
 def prepare() -> Path:
     """Give the Python of an environment that holds all but firesteel itself."""
-    if missing := [name for name in ("wine", "micromamba") if not shutil.which(name)]:
+    if missing := [name for name in ("wine", MINGW, "micromamba") if not shutil.which(name)]:
         sys.exit(f"Running Windows' Python needs {' and '.join(missing)} on PATH.")
     folder, uv, stamp = HOME / "python", HOME / "uv" / "bin" / "uv", HOME / "requirements.txt"
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
@@ -66,6 +73,7 @@ def prepare() -> Path:
     if not stamp.exists() or stamp.read_text().splitlines() != wanted:
         conda_create(folder, "--platform", "win-64", f"python={PYTHON}")
         (folder / "DLLs" / "_wmi.pyd").unlink()  # Wine lacks what it needs, and `platform` does without it
+        add_random_library(folder)
         conda_create(uv.parents[1], "uv")  # pip would judge the markers of dependencies by this system
         target = "--python-platform", "x86_64-pc-windows-msvc", "--python-version", PYTHON, "--only-binary", ":all:"
         place = "--python", sys.executable, "--target", folder / "Lib" / "site-packages"

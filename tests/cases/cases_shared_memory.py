@@ -36,7 +36,8 @@ def case_threads_write_their_own_cache_slots(compile):
 
 def case_read_only_map_with_empty_mask(compile):
     """A read-only memory map is cleaned with a mask that selects nothing, so nothing is written."""
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+    # Windows cannot remove a file while it is mapped.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         np.save(path := os.path.join(folder, "data.npy"), np.ones((64, 64), np.float32))
         data = torch.from_numpy(np.load(path, mmap_mode="r"))

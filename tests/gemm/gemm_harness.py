@@ -22,7 +22,8 @@ from firesteel.torch_api.fakes.mode import FakeMode
 
 TOLERANCES = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 WITH_WINOGRAD = Options(freeze=True)
-HOST, AVX2 = machine.host(), machine.GENERIC["avx2"]
+HOST = machine.host()
+AVX2 = replace(machine.GENERIC["avx2"], system=HOST.system) if HOST.is_x86 else machine.GENERIC["avx2"]
 # Both widths run on either kind of x86: LLVM splits vectors that are wider than the processor's.
 WIDE = HOST if HOST.name == "avx512" else replace(HOST, name="avx512", vector_bytes=64, registers=32, l2=1 << 20)
 TARGETS = [HOST] if not HOST.is_x86 else [replace(AVX2, l2=1 << 19) if HOST is WIDE else HOST, WIDE]

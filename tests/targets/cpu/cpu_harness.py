@@ -78,7 +78,8 @@ def assert_native_equals_eager(function, *inputs, machine=None, fence=False, **t
 def runnable_machines():
     """The host, and each narrower instruction set that it also runs."""
     host = machines.host()
-    return [host, *(m for m in machines.GENERIC.values() if m.name != host.name and m.features <= host.features)]
+    narrower = [m.name for m in machines.GENERIC.values() if m.name != host.name and m.features <= host.features]
+    return [host, *(machines.generic(name, host.system.name) for name in narrower)]
 
 
 def machines_to_try():
@@ -86,4 +87,7 @@ def machines_to_try():
     runnable, wide = runnable_machines(), machines.GENERIC["avx512"]
     if runnable[0].name != "avx2":
         return runnable
-    return [*runnable, dataclasses.replace(wide, cpu=runnable[0].cpu, features=runnable[0].features)]
+    return [
+        *runnable,
+        dataclasses.replace(wide, system=runnable[0].system, cpu=runnable[0].cpu, features=runnable[0].features),
+    ]
