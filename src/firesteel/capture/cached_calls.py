@@ -8,7 +8,7 @@ substitutes for the entry in any call that finds none. CPython runs any other mi
 import functools
 import types
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +25,13 @@ from firesteel.runtime.polyfills.operations import MISSING
 from firesteel.torch_api.unsafe import can_read_lru_caches
 
 _METHODS = vars(functools._lru_cache_wrapper)
+
+
+class FirstQuery(RunInCPython):
+    """A cached function without arguments, such as a test for a package, has yet to be called."""
+
+    def __init__(self, function: Callable[[], object]) -> None:
+        self.function = function
 
 
 @dataclass
@@ -114,7 +121,7 @@ def _miss(tracer: TorchTracer, cached: Value, entry: Known, args: tuple[Value, .
         finally:
             calls.depth -= 1
     tracer.env.is_object(entry, MISSING)
-    raise RunInCPython
+    raise RunInCPython if args or kwargs or not isinstance(cached, Concrete) else FirstQuery(cached.obj)
 
 
 class _Poisoned:

@@ -7,7 +7,8 @@ import dataclasses
 import inspect
 import re
 import types
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ from firesteel.exporting.program import LARGEST_SIZE, THREADS
 from firesteel.loops import ir
 from firesteel.marks import mark_dynamic, marked_ranges
 from firesteel.support.interrupts import synchronous
+from firesteel.support.strides import flat_view
+from firesteel.torch_api.autograd import set_version, version
 
 Point = Mapping[str, int]  # a size for each dimension, by its name
 
@@ -60,6 +63,11 @@ class Argument(NamedTuple):
         return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def memory_of(tensor: Tensor) -> Tensor:
+    """Give a contiguous alias of all that a tensor spans, in its own shape if possible."""
+    return tensor.data if tensor.is_contiguous() else flat_view(tensor)
+
+
 class UniqueNames:
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
@@ -91,6 +99,25 @@ class ExampleCall:
     def with_tensors(self, tensors: Iterable[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         given = iter(tensors)
         return self._mapped(lambda name, tensor, is_held: next(given))
+
+    @contextmanager
+    def run_eagerly(self, point: Point, state: Mapping[int, Tensor], calls: int = 1) -> Iterator[Any]:
+        """Give the last result. When the block ends, the tensors of the `state`, which are by id, are as they were."""
+        saved = [(each, memory_of(each).clone(), version(each)) for each in state.values()]
+        is_state = lambda each: each.is_held and id(each.example) in state
+        with torch.inference_mode(any(each.is_inference() for each in state.values())), torch.no_grad():
+            try:
+                for _ in range(calls):
+                    args, kwargs = self.with_tensors(
+                        each.example if is_state(each) else each.resized(point) for each in self.arguments
+                    )
+                    result = self.model(*args, **kwargs)
+                yield result
+            finally:
+                for tensor, values, count in saved:
+                    memory_of(tensor).copy_(values)
+                    if not tensor.is_inference():
+                        set_version(tensor, count)
 
     def _mapped(self, change: Callable[[str, Tensor, bool], Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         held: dict[int, Tensor] = {}  # a tensor that objects share stays one

@@ -69,7 +69,7 @@ class Case:
 
 class Lowered(NamedTuple):
     program: ir.Program
-    inputs: list[tuple[Any, Any]]  # of the graph: each real value, with its fake
+    inputs: list[tuple[Any, fx.Node]]  # of the graph: each real value, with its placeholder
     written: Mapping[int, Stack]  # by position, with the line of a write
     frozen: Sequence[int]
     results: Sequence[int]  # for each output of the graph, its position among the program's
@@ -125,9 +125,10 @@ class Lowering:
 
         compile_as_pairs(job.late_passes(forward), is_lowered, lower_real)
         stack = min((stack_of(node) for node in job.joint.writers), default=())
-        pairs = [(real, node.meta["example_value"]) for real, node in zip(inputs, nodes)]
         results = [getattr(each, "position", -1) for each in wrapper.outputs]
-        return Lowered(programs[0], pairs, dict.fromkeys(job.joint.written, stack), list(job.weights), results)
+        return Lowered(
+            programs[0], [*zip(inputs, nodes)], dict.fromkeys(job.joint.written, stack), list(job.weights), results
+        )
 
 
 def _left_to_python(program: ir.Program, journal: Journal) -> list[Break]:
@@ -186,11 +187,12 @@ def _case(call: ExampleCall, point: Point, blanks: Sequence[Tensor], whole: Whol
 
     program, positions = lowered.program, {id(tensor): at for at, tensor in enumerate(blanks)}
     arguments, held, sizes = {}, {}, {}
-    for at, (given, (real, fake)) in enumerate(zip(program.inputs, lowered.inputs, strict=True)):
+    form = lambda node: expression(node.meta["example_value"])
+    for at, (given, (real, node)) in enumerate(zip(program.inputs, lowered.inputs, strict=True)):
         if isinstance(given, ir.Scalar) and given.type is float:
-            domain.compute(given, expression(fake), real)
+            domain.compute(given, form(node), real, stack_of(node))
         elif isinstance(given, ir.Scalar):
-            sizes[given.name] = domain.integer(expression(fake), real)
+            sizes[given.name] = domain.integer(form(node), real, stack_of(node))
         elif given is not None and id(real) in positions:
             arguments[given.name] = positions[id(real)]
         elif given is not None and at not in lowered.frozen:

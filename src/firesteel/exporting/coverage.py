@@ -39,7 +39,9 @@ def cover(call: ExampleCall, trace: Trace) -> list[Case]:
         is_known_to_fail = any(each.items() <= point.items() for each in failing)
         return not (is_known_to_fail or any(each.domain.holds(point) for each in cases))
 
-    while point := next(filter(is_new, itertools.islice(_points(call, cases), MOST_POINTS)), None):
+    groupings = _alike(call, cases[0]), _independent(call, cases[0])
+    points = lambda: (each for it in groupings for each in itertools.islice(_points(call, cases, it), MOST_POINTS))
+    while point := next(filter(is_new, points()), None):
         if len(cases) == MOST_CASES:
             _give_up(call, cases, point)
             break
@@ -70,48 +72,48 @@ def _first_cases(call: ExampleCall, trace: Trace) -> list[Case]:
     return [case] if case.domain.holds(call.example) else [case, example]
 
 
-def _points(call: ExampleCall, cases: Sequence[Case]) -> Iterator[Point]:
+def _points(call: ExampleCall, cases: Sequence[Case], groups: Sequence[Sequence[Dimension]]) -> Iterator[Point]:
     """Vary the first case's point: one group of dimensions at a time, then two, and so on."""
-    first = cases[0]
-    follows = {name: size for name, size in first.domain.equal.items() if not isinstance(size, int)}
-    free = [each for each in call.dimensions if each.name not in follows]
-    for groups in (_alike(free), _independent(free, first, follows)):
-        choices = [_sizes_to_try(group, cases) for group in groups]
-        for count in range(1, len(groups) + 1):
-            for chosen in itertools.combinations(range(len(groups)), count):
-                for sizes in itertools.product(*(choices[at] for at in chosen)):
-                    point = {
-                        **first.point,
-                        **{each.name: size for at, size in zip(chosen, sizes) for each in groups[at]},
-                    }
-                    point |= {name: value_at(size, point) for name, size in follows.items()}
-                    total = sum(math.prod(each.shape_at(point)) * each.example.itemsize for each in call.arguments)
-                    if total <= MOST_BYTES and all(
-                        each.low <= point[each.name] <= each.high for each in call.dimensions
-                    ):
-                        yield point
+    choices = [_sizes_to_try(group, cases) for group in groups]
+    for count in range(1, len(groups) + 1):
+        for chosen in itertools.combinations(range(len(groups)), count):
+            for sizes in itertools.product(*(choices[at] for at in chosen)):
+                point = _completed(
+                    cases[0], {each.name: size for at, size in zip(chosen, sizes) for each in groups[at]}
+                )
+                total = sum(math.prod(each.shape_at(point)) * each.example.itemsize for each in call.arguments)
+                if total <= MOST_BYTES and all(each.low <= point[each.name] <= each.high for each in call.dimensions):
+                    yield point
 
 
-def _alike(dimensions: Sequence[Dimension]) -> list[list[Dimension]]:
+def _followers(case: Case) -> dict[str, ix.Index]:
+    return {name: size for name, size in case.domain.equal.items() if not isinstance(size, int)}
+
+
+def _completed(case: Case, changes: Point) -> Point:
+    point = {**case.point, **changes}
+    return point | {name: value_at(size, point) for name, size in _followers(case).items()}
+
+
+def _alike(call: ExampleCall, case: Case) -> list[list[Dimension]]:
     """Dimensions that are marked alike most likely change together, as those of tokens and of their mask do."""
     groups = defaultdict(list)
-    for each in dimensions:
-        groups[each.axis, each.low, each.high, each.example].append(each)
+    for each in call.dimensions:
+        if each.name not in _followers(case):
+            groups[each.axis, each.low, each.high, each.example].append(each)
     return list(groups.values())
 
 
-def _independent(dimensions: Sequence[Dimension], case: Case, follows: dict[str, ix.Index]) -> list[list[Dimension]]:
-    """Split the groups whose members the case lets differ."""
+def _independent(call: ExampleCall, case: Case) -> list[list[Dimension]]:
+    """Split the groups in which each member may exceed the others. Only a run shows whether an index forbids that."""
 
     def may_exceed(dimension: Dimension, group: Sequence[Dimension]) -> bool:
-        small = max(dimension.low, 2)
-        point = {**case.point, **{each.name: small + (each is dimension) for each in group}}
-        return case.domain.holds(point | {name: value_at(size, point) for name, size in follows.items()})
+        small = max(case.domain.ranges[dimension.name][0], 2)
+        point = _completed(case, {each.name: small + (each is dimension) for each in group})
+        return case.domain.holds(point) and case.passes_checks(point)
 
-    is_loose = lambda group: all(may_exceed(each, group) for each in group)
-    return [
-        part for group in _alike(dimensions) for part in ([[each] for each in group] if is_loose(group) else [group])
-    ]
+    is_loose = lambda group: len(group) > 1 and all(may_exceed(each, group) for each in group)
+    return [part for group in _alike(call, case) for part in ([[it] for it in group] if is_loose(group) else [group])]
 
 
 def _sizes_to_try(group: Sequence[Dimension], cases: Sequence[Case]) -> list[int]:

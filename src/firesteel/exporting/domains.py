@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -76,6 +77,9 @@ class Domain:
     conditions: tuple[Condition, ...]  # the rest
     fixed_by: Mapping[str, Stack]  # the line that has fixed each such dimension, if it is known
 
+    def completed(self, free: Point) -> Point:
+        return {**free, **{name: value_at(size, free) for name, size in self.equal.items()}}
+
     def holds(self, point: Point) -> bool:
         return (
             all(low <= point[name] <= high for name, (low, high) in self.ranges.items())
@@ -110,7 +114,7 @@ class DomainBuilder:
                 self._conditions.append((self._condition(term), stack))
             except synchronous(Declined):
                 self._fix(term, stack)
-        equal = self._equal = {name: by_name(size, self._equal) for name, size in self._equal.items()}
+        equal = self._equalities()
         self._ranges |= {name: (size, size) for name, size in equal.items() if isinstance(size, int)}
         rest = []
         for condition, stack in self._conditions:
@@ -120,6 +124,21 @@ class DomainBuilder:
                 rest.append(Condition(margin, condition.text + (f" ({line_of(stack)})" if stack else "")))
         needed = {each.margin: each for each in reversed(rest) if not self._always_holds(each.margin)}
         return Domain(self._ranges, equal, tuple(reversed(needed.values())), self._fixed_by)
+
+    def _equalities(self) -> dict[str, ix.Index]:
+        """Of dimensions that must be equal, the first stands for all, so that every case chooses the same."""
+        equal = {name: by_name(size, self._equal) for name, size in self._equal.items()}
+        symbols = [ix.Symbol(name, low=1) for name in self._ranges]
+        for first, later in itertools.combinations(symbols, 2):
+            one, other = (by_name(each, equal) for each in (first, later))
+            if isinstance(one, ix.Symbol) and isinstance(other, ix.Symbol):
+                margins = {by_name(each.margin, equal) for each, _ in self._conditions}
+                if one == other or {one - other, other - one} <= margins:
+                    head = next(each for each in symbols if by_name(each, equal) in (one, other))
+                    merged = {one.name: head, other.name: head}
+                    equal = {name: by_name(size, merged) for name, size in equal.items()} | merged
+                    equal.pop(head.name, None)
+        return equal
 
     def _narrows(self, margin: ix.Index) -> bool:
         """Take a bound on one size into its range."""
@@ -137,7 +156,7 @@ class DomainBuilder:
         ranged = {name: ix.Symbol(name, high - low + 1) + low for name, (low, high) in self._ranges.items()}
         return ix.at_most(0, by_name(margin, ranged))
 
-    def _fix(self, term: Term, stack: Stack = ()) -> None:
+    def _fix(self, term: Term, stack: Stack) -> None:
         for dimension in self._dimensions_in(term):
             self._equal[dimension.name] = self._point[dimension.name]
             self._fixed_by.setdefault(dimension.name, stack)
@@ -154,18 +173,18 @@ class DomainBuilder:
 
     # The graph's scalar inputs
 
-    def integer(self, term: Term, present: int) -> ix.Index:
+    def integer(self, term: Term, present: int, stack: Stack = ()) -> ix.Index:
         with suppress(Declined):
             return self._index(term)
-        self._fix(term)
+        self._fix(term, stack)
         return present
 
-    def compute(self, scalar: ir.Scalar, term: Term, present: float) -> None:
+    def compute(self, scalar: ir.Scalar, term: Term, present: float, stack: Stack) -> None:
         """Have the prologue define a float."""
         try:
             value = self._operand(term)
         except synchronous(Declined):
-            self._fix(term)
+            self._fix(term, stack)
             value = present
         self.prologue.append(ir.Call(float, (value,), {}, scalar))
 
@@ -197,7 +216,7 @@ class DomainBuilder:
                 return -self._index(operand)
             case Applied(function, args) if function in _AS_IN_SYMPY:
                 return index_function(_AS_IN_SYMPY[function], list(map(self._index, args)))
-            case Applied(function, (operand,)) if function in (int, math.trunc, math.floor, math.ceil):
+            case Applied(function, (operand,)) if function in (int, operator.index, math.trunc, math.floor, math.ceil):
                 above, below = self._ratio(operand)
                 if ix.at_most(0, above) or function in (math.floor, math.ceil):
                     return (above + (below - 1) * (function is math.ceil)) // below
@@ -237,6 +256,8 @@ class DomainBuilder:
                 return compare(left * right_below, relation(_RELATIONS[function]), right * left_below)
             case _ if getattr(term, "is_Relational", False):
                 return compare(self._index(term.lhs), relation(term.rel_op), self._index(term.rhs))
+            case _ if type(term).__name__ == "Not":
+                return self._condition(term.args[0], not holds)
             case _ if (kind := type(term).__name__) in ("And", "Or") and hasattr(term, "free_symbols"):
                 combine = all_of if (kind == "And") == holds else any_of
                 return combine([self._condition(each, holds) for each in term.args])

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from firesteel.capture.whole.results import Field, Path
-from firesteel.exporting.arguments import ExampleCall, UniqueNames
+from firesteel.exporting.arguments import ExampleCall, UniqueNames, memory_of
 from firesteel.exporting.cases import Case, RefusedError
 from firesteel.exporting.coverage import describe
 from firesteel.exporting.domains import Domain, all_of, any_of, by_name, compare, symbol_of
@@ -16,14 +16,8 @@ from firesteel.exporting.program import Condition, Port, Size, State
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
 from firesteel.report.journal import Break
-from firesteel.support.strides import flat_view
 
 MOST_CELLS = 4096
-
-
-def memory_of(tensor: Tensor) -> Tensor:
-    """Give a contiguous alias of all that a tensor spans, in its own shape if possible."""
-    return tensor.data if tensor.is_contiguous() else flat_view(tensor)
 
 
 def buffer_of(output: ir.Buffer | ir.View) -> ir.Buffer:
@@ -80,7 +74,8 @@ class Signature:
                 found += [compare(symbol, ">=", low)] * (low > size.low) + [compare(symbol, "<=", high)] * (
                     high < size.high
                 )
-        return found + [Condition(self.in_sizes(each.margin), each.text) for each in domain.conditions]
+        found += [Condition(self.in_sizes(each.margin), each.text) for each in domain.conditions]
+        return [each for each in found if not ix.at_most(0, each.margin)]
 
     def _union(self, own: Sequence[Sequence[Condition]]) -> tuple[Condition, ...]:
         """Give the conditions that all cases share, and one more unless they fill the ranges between them."""

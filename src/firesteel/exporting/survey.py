@@ -7,8 +7,10 @@ side effects reach none of the user's objects.
 from __future__ import annotations
 
 import dataclasses
+import io
 import multiprocessing
 import os
+import sys
 import traceback
 import warnings
 from collections.abc import Sequence
@@ -81,6 +83,7 @@ def _run(call: ExampleCall, target: Target, report: Connection) -> None:
     try:
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        sys.stdout = sys.stderr = io.StringIO()
         torch.set_num_threads(1)  # the parent's threads are not here
         options = Options(dynamic=False, freeze=True, verify="never", recompile_limit=RECOMPILE_LIMIT)
         dispatcher = Dispatcher("the model", id(call), options, lambda: _Surveyor(options, target, report))

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from firesteel.derivations import weights_behind
 from firesteel.errors import OptionError
-from firesteel.exporting.arguments import ExampleCall, UniqueNames
+from firesteel.exporting.arguments import ExampleCall, UniqueNames, memory_of
 from firesteel.exporting.cases import Case
 from firesteel.exporting.library.pool import POOL
 from firesteel.exporting.program import BODY, Variant
-from firesteel.exporting.signature import Signature, buffer_of, memory_of
+from firesteel.exporting.signature import Signature, buffer_of
 from firesteel.llvm import machine as machines
 from firesteel.llvm.machine import Machine
 from firesteel.loops import ir

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
+import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,19 +18,17 @@ from torch import Tensor
 
 from firesteel.capture.whole.results import follow
 from firesteel.compare.comparator import Comparator, Verdict, coarsest
-from firesteel.compare.tolerance import Deviation, rms
+from firesteel.compare.tolerance import Deviation, pairs, rms, structural_difference
 from firesteel.errors import MismatchError, warn
-from firesteel.exporting.arguments import ExampleCall, Point
+from firesteel.exporting.arguments import ExampleCall, Point, memory_of
 from firesteel.exporting.build import Built
 from firesteel.exporting.coverage import describe
-from firesteel.exporting.domains import value_at
 from firesteel.exporting.library.processors import instruction_set
-from firesteel.exporting.signature import memory_of
+from firesteel.exporting.signature import Signature
 from firesteel.loops.ir import analysis
 from firesteel.options import Options
 from firesteel.process.quiet import quiet
 from firesteel.support.interrupts import suppress
-from firesteel.torch_api.autograd import set_version, version
 from firesteel.verify.quantized_check import FAR
 
 RUNNER = Path(__file__).with_name("trial_runner.py")
@@ -53,12 +52,12 @@ class Checked(NamedTuple):
 
 
 def verify(folder: Path, call: ExampleCall, built: Built, options: Options) -> Checked:
-    reference = _Reference(call, built)
+    reference = functools.partial(_eager, call, built.signature)
     first, *others = _trials(call, built)
-    expected = [(first, reference.run(first))]
+    expected = [(first, reference(first))]
     for trial in others:
         with suppress(Exception), quiet():  # the example's values, repeated or cut, need not be valid
-            expected.append((trial, reference.run(trial)))
+            expected.append((trial, reference(trial)))
     with tempfile.TemporaryDirectory(prefix="firesteel-") as name:
         scratch = Path(name)
         (scratch / "calls.json").write_text(json.dumps([trial.calls for trial, _ in expected]))
@@ -71,11 +70,15 @@ def verify(folder: Path, call: ExampleCall, built: Built, options: Options) -> C
         for variant, label in zip(variants, names):
             for number, (trial, results) in enumerate(expected):
                 actual = _load(scratch / f"{variant}-{number}.npz", results)
-                if options.quantize and options.rtol is None and options.atol is None:
+                if unlike := next(filter(None, map(structural_difference, pairs(actual, results, ""))), None):
+                    fault: str | None = str(unlike)
+                elif options.quantize and options.rtol is None and options.atol is None:
                     distances.append(distance := _distance(actual, results))
                     fault = None if distance < UNRELATED else f"its relative distance is {distance:.2g}"
                 else:
-                    verdict, found = _comparator(built, options).compare(actual, results, lambda: reference.run(trial))  # noqa: B023
+                    verdict, found = _comparator(built, options).compare(
+                        actual, results, functools.partial(reference, trial)
+                    )
                     fault = str(found) if verdict is Verdict.WRONG else None
                 if fault:
                     raise MismatchError(f"The export's {label} code differs from eager, for {trial}: {fault}")
@@ -91,7 +94,7 @@ def _trials(call: ExampleCall, built: Built) -> list[Trial]:
     for case in built.cases:
         free = {name: span for name, span in case.domain.ranges.items() if name not in case.domain.equal}
         larger = ({name: min(case.point[name] + step, high) for name, (_, high) in free.items()} for step in (3, 4, 8))
-        complete = lambda sizes: sizes | {name: value_at(size, sizes) for name, size in case.domain.equal.items()}  # noqa: B023
+        complete = case.domain.completed
         smallest = complete({name: low for name, (low, _) in free.items()})
         points += [case.point, smallest, *[*filter(case.domain.holds, map(complete, larger))][:1]]
     elements = lambda point: sum(math.prod(each.shape_at(point)) for each in call.arguments)
@@ -101,38 +104,11 @@ def _trials(call: ExampleCall, built: Built) -> list[Trial]:
     return [*distinct.values(), *([Trial(call.example, 2)] if built.program.states else [])]
 
 
-class _Reference:
-    def __init__(self, call: ExampleCall, built: Built) -> None:
-        self._call, self._built = call, built
-        self._states = dict(zip(built.program.states, built.signature.held.values()))
-
-    def run(self, trial: Trial) -> Results:
-        call, signature = self._call, self._built.signature
-        with self._state_restored():
-            for _ in range(trial.calls):
-                is_input = lambda at: at in signature.arguments
-                given = [
-                    each.resized(trial.point) if is_input(at) else each.example
-                    for at, each in enumerate(call.arguments)
-                ]
-                args, kwargs = call.with_tensors(given)
-                result = call.model(*args, **kwargs)
-            outputs = {port.name: follow(result, path) for port, path in zip(signature.outputs, signature.paths)}
-            states = {state.port.name: memory_of(tensor) for state, tensor in self._states.items()}
-            return {name: tensor.detach().clone() for name, tensor in (outputs | states).items()}
-
-    @contextmanager
-    def _state_restored(self) -> Iterator[None]:
-        tensors = self._states.values()
-        versions = list(map(version, tensors))
-        with torch.inference_mode(any(each.is_inference() for each in tensors)), torch.no_grad():
-            try:
-                yield
-            finally:
-                for (state, tensor), count in zip(self._states.items(), versions):
-                    memory_of(tensor).copy_(state.initial)
-                    if not tensor.is_inference():
-                        set_version(tensor, count)
+def _eager(call: ExampleCall, signature: Signature, trial: Trial) -> Results:
+    with call.run_eagerly(trial.point, signature.held, trial.calls) as result:
+        outputs = {port.name: follow(result, path) for port, path in zip(signature.outputs, signature.paths)}
+        states = {state.port.name: memory_of(each) for state, each in zip(signature.states, signature.held.values())}
+        return {name: tensor.detach().clone() for name, tensor in (outputs | states).items()}
 
 
 def _comparator(built: Built, options: Options) -> Comparator:
@@ -149,7 +125,7 @@ def _distance(actual: Results, expected: Results) -> float:
     """Give the relative RMS error of the float results, of which each counts by its size."""
     total = count = 0.0
     for ours, theirs in zip(actual.values(), expected.values()):
-        if ours.shape != theirs.shape or not ours[theirs.isfinite()].isfinite().all():
+        if not ours[theirs.isfinite()].isfinite().all():
             return math.inf
         if theirs.is_floating_point() and theirs.numel():
             found = Deviation(*(each.where(theirs.isfinite(), 0) for each in (ours, theirs)))
@@ -165,7 +141,7 @@ def _run(folder: Path, scratch: Path) -> list[int]:
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", check=False
     )
     if child.returncode:
-        last = child.stderr.strip().rpartition("\n")[2]
+        last = re.sub(r"(?s)Traceback.*\n  File .*?\n(?=\S)", "", child.stderr).strip()  # without the script's frames
         raise MismatchError(f"The export fails on inputs that eager takes, with status {child.returncode}. {last}")
     return list(map(int, child.stdout.split()))
 

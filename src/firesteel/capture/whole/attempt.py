@@ -1,34 +1,35 @@
 """Traces a call to its end, and gives its graph with all else that Python would have had to do around it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from firesteel.capture.builtins.iteration import SteppedIterators
+from firesteel.capture.cached_calls import FirstQuery
 from firesteel.capture.emit import side_effects
 from firesteel.capture.emit.epilogue import EpilogueWriter, SideEffect
 from firesteel.capture.interpreter import exits
 from firesteel.capture.interpreter.environment import Moment
 from firesteel.capture.interpreter.exits import RetraceState, SideExit
-from firesteel.capture.interpreter.values import Const, Value
+from firesteel.capture.interpreter.values import Concrete, Const, Value, is_plain
 from firesteel.capture.rolling.planner import RollingTracer
 from firesteel.capture.segments import LaterStages, TraceAttempt, until_done
 from firesteel.capture.whole.results import Path, call_for_tensors
 from firesteel.capture.whole.size_guards import SizeFacts, size_facts
-from firesteel.guards.helpers import SCOPE
+from firesteel.guards.helpers import SCOPE, read_field, same_value
 from firesteel.guards.sources import AttrSource, CallSource, ItemSource, LiteralSource, MethodSource, Source
 from firesteel.report.journal import Break
+from firesteel.runtime.polyfills.operations import NULL
 from firesteel.runtime.segment import Place, Segment
+from firesteel.support.interrupts import suppress
 from firesteel.support.lines import Stack
 from firesteel.torch_api.symbolic import expression
 
 _PLUMBING = ("_modules", "_parameters", "_buffers", "cell_contents")
 _SIDE_EFFECT = "it changes a Python object that outlives the call"
-_KEEP_STATE = (
-    "Keep state in a tensor that is written in place, as by `copy_`. "
-    "If this only fills a cache, call the model once before exporting it."
-)
+_WARM_UP = "If only the first call does this, call the model once before exporting it."
+_KEEP_STATE = f"Keep state in a tensor that is written in place, as by `copy_`. {_WARM_UP}"
 
 
 class NotWholeError(Exception):
@@ -48,8 +49,9 @@ class WholeCall(NamedTuple):
 
 
 def capture_whole(call: tuple[Any, ...], retrace: RetraceState, backend: LaterStages) -> WholeCall:
-    """`call` is the callable, its arguments and its keywords. Nothing of it runs."""
-    return until_done(lambda: _WholeAttempt(call, retrace, backend), _WholeAttempt.whole)
+    """`call` is the callable, its arguments and its keywords. None of it runs, but for a `FirstQuery`."""
+    queried: list[Callable[[], object]] = []
+    return until_done(lambda: _WholeAttempt(call, retrace, backend, queried), _WholeAttempt.whole)
 
 
 def capture_surveyed(
@@ -72,7 +74,7 @@ def capture_surveyed(
 def _reason_for(stop: SideExit) -> Break | None:
     if isinstance(stop, exits.Split):
         return None
-    return Break(stop.reason or "only Python can run this", stop.hint, stop.stack)
+    return Break(stop.reason or "only Python can run this", stop.hint if stop.reason else _WARM_UP, stop.stack)
 
 
 class _LocatingTracer(RollingTracer):
@@ -108,19 +110,46 @@ class _SurveyAttempt(TraceAttempt):
     def _effects(self, writer: EpilogueWriter) -> Iterator[Break]:
         if self.tracer.scratch(SteppedIterators):
             yield Break("it advances an iterator that outlives the call", _KEEP_STATE, ())
+        idle = set(_idle_writes(self.tracer))
         for line in writer.lines:
-            if isinstance(line, SideEffect) and line.moment:
+            if isinstance(line, SideEffect) and line.moment and line.moment not in idle:
                 yield Break(_SIDE_EFFECT, _KEEP_STATE, self.tracer.moments[line.moment])
+
+
+def _idle_writes(tracer: RollingTracer) -> Iterator[Moment]:
+    """Yield the writes to each place that ends up as it was, as a flag does that is set and cleared."""
+
+    def is_as_before(new: Value | None, old: object) -> bool:
+        if not isinstance(new, Concrete):
+            return new is None and old is NULL
+        return new.obj is old or (type(new.obj) is type(old) and is_plain(type(old)) and same_value(new.obj, old))
+
+    for table in tracer.edited:
+        if isinstance(table.real, Mapping) and all(tracer.env.is_settled(key) for key, _ in table.edits):
+            keys = [tracer.constant(key) for key, _ in table.edits]
+            last = {key: value for key, (_, value) in zip(keys, table.edits)}
+            old = dict(dict.items(table.real) if isinstance(table.real, dict) else table.real)
+            yield from (at for key, at in zip(keys, table.moments) if is_as_before(last[key], old.get(key, NULL)))
+    for write in tracer.env.writes:  # only the last one to a field is replayed
+        if type(write.target) is tuple and is_as_before(
+            write.operands[-1], read_field(write.target[0].obj, write.target[1])
+        ):
+            yield write.moment
 
 
 class _WholeAttempt(_SurveyAttempt):
     outermost = staticmethod(call_for_tensors)
 
-    def __init__(self, call: tuple[Any, ...], retrace: RetraceState, backend: LaterStages) -> None:
+    def __init__(self, call: tuple[Any, ...], retrace: RetraceState, backend: LaterStages, queried: list[Any]) -> None:
         super().__init__((), call, retrace, backend)
-        self._call = call
+        self._call, self._queried = call, queried
 
     def _stop_at(self, step: int, stop: SideExit) -> NoReturn:
+        if isinstance(stop, FirstQuery) and stop.function not in self._queried:
+            self._queried.append(stop.function)
+            with suppress(Exception):  # the next attempt then stops here
+                stop.function()
+            self.retrace.restart()
         stop.stack = stop.stack or self.tracer.stack()
         why = _reason_for(stop) or Break("a loop or a finalizer splits the graph here", "", stop.stack)
         raise NotWholeError(why, raises=isinstance(stop, exits.WillRaise)) from None

@@ -51,6 +51,8 @@ def _walk(
     """`is_listed`: the program returns this very value, and not merely an object that has it as an attribute."""
     cls = shown_type(tracer.env.type_of(value))
     if issubclass(cls, torch.Tensor):
+        if tracer.constant(tracer.attribute(value, "dtype")).is_complex:
+            raise GraphBreak("the result has a complex tensor", "Return `torch.view_as_real` of it.")
         yield path, value
     elif is_listed and (cls in (int, float, bool, complex) or cls.__module__ == "numpy"):
         what = "a NumPy value" if cls.__module__ == "numpy" else f"a Python {cls.__name__}"

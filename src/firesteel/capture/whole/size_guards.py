@@ -8,6 +8,7 @@ import torch
 
 from firesteel.capture.tensors.recording.graph_inputs import GraphInputs
 from firesteel.guards import kinds, sources
+from firesteel.guards.helpers import are_disjoint
 from firesteel.guards.printers import evaluate
 from firesteel.guards.sources import BinarySource, CallSource, LiteralSource, Source, UnarySource
 from firesteel.support.lines import Stack
@@ -91,6 +92,8 @@ class _Reader:
         if not (used := self.sizes_in(guard.operands)):
             return
         subject = self.term(guard.subject)
+        if isinstance(subject, Applied) and subject.function is are_disjoint:  # which the caller sees to
+            return
         match guard:
             case kinds.Truth(_, holds):
                 yield subject if holds else Applied(operator.not_, (subject,))

@@ -33,7 +33,7 @@ from firesteel.torch_api.fakes.dry_runs import TensorSpec, corrected_strides, dr
 from firesteel.torch_api.fakes.forward_mode import ForwardMode
 from firesteel.torch_api.fakes.shape_cache import ShapeCache, is_dense_fake
 from firesteel.torch_api.operators import Operator
-from firesteel.torch_api.symbolic import statically_known_true
+from firesteel.torch_api.symbolic import hint_of, statically_known_true
 
 aten = torch.ops.aten
 _STATIC_TYPES = frozenset({int, str, type(None), bool, float, complex, torch.dtype, torch.memory_format})
@@ -342,6 +342,24 @@ def _resized(infer: Infer, x: Tensor, size: Sequence[Any], *_: Any, **__: Any) -
     return infer() if is_static else _new(x, sizes, suggest_memory_format(x))
 
 
+def _convolved(infer: Infer, x: Any, weight: Tensor, bias: Any, *_: Any, **__: Any) -> Any:
+    """torch guards on each size that chooses its back end, though here all of them give one layout."""
+    outer = (*weight.shape, *(() if bias is None else bias.shape))
+    changing = [size for size in x.shape if type(size) is not int]
+    if not changing or any(type(size) is not int for size in outer) or any(hint_of(size) is None for size in changing):
+        return infer()
+    layouts = {suggest_memory_format(x), suggest_memory_format(weight)} - {torch.contiguous_format}
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled  # or NNPACK takes large batches
+    if (layouts and (x.ndim != 4 or not has_onednn)) or (x.ndim == 3 and not weight.is_contiguous()):
+        return infer()
+    int(x.shape[1])  # the weight fixes the channels, which does need its guard
+    with x.fake_mode.shape_env.suppress_guards():
+        made = infer()
+    if not all(size >= 1 for size in (*x.shape, *made.shape)):
+        return infer()
+    return _new(x, made.shape, layouts.pop() if layouts else torch.contiguous_format)
+
+
 def _unique_along(infer: Infer, x: Any, dim: int | None, *_: Any, **__: Any) -> Any:
     """Eager stacks the slices that it keeps, and then moves that axis to its place."""
     values, inverse, counts = infer()
@@ -405,6 +423,7 @@ _FAMILIES: dict[str, Callable[..., Any]] = {
     "angle": lambda infer, x: _contiguous(infer) if x.is_complex() else infer(),
     "roll": lambda infer, x, shifts, dims=(): _as_first_operand(infer, x) if dims else infer(),
     "view": _viewed,
+    "convolution": _convolved,
     "_grouped_mm": _grouped_mm,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "unique_dim": _unique_along,
