@@ -58,7 +58,7 @@ class Subject(NamedTuple):
     model: Callable[..., Any]
     calls: list[dict[str, Tensor]]  # the first is the example
     fixed: Callable[[], dict[str, Any]] = dict  # the arguments that are no inputs
-    options: dict[str, Any] = {}  # noqa: RUF012
+    options: dict[str, Any] = {}
 
 
 def marked(inputs: dict[str, Tensor], *limits: int) -> dict[str, Tensor]:

@@ -63,7 +63,7 @@ def with_items(x):
     return x / (scale + 1) ** 0.5 + TABLE[(x[0] > 0).sum().item()]
 
 
-def rotated(x, turns=torch.polar(torch.ones(2), randn(2))):  # noqa: B008
+def rotated(x, turns=torch.polar(torch.ones(2), randn(2))):
     return torch.view_as_real(torch.view_as_complex(x.view(5, 2, 2)) * turns)
 
 
