@@ -346,7 +346,7 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     *,
     target: str | None = None,
-    threads: int = 4,
+    threads: int = 2,
     **options: Any,
 ) -> Export:
     """Compile `model(*args, **kwargs)` into a folder that runs from C, or from Python with only NumPy.

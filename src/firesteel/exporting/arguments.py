@@ -127,7 +127,7 @@ class ExampleCall:
                 if is_held and id(value) not in held:
                     held[id(value)] = change(name, value, True)
                 return held[id(value)] if is_held else change(name, value, False)
-            if type(value).__module__ == "numpy" and getattr(value, "ndim", 0):
+            if type(value).__module__ == "numpy" and getattr(value, "shape", ()) != ():
                 raise ExportError(f"The argument {name!r} is a NumPy array. Give the example as a tensor.")
             old = {} if id(value) in within else _children(value)
             is_held |= not (isinstance(value, tuple | list | Mapping) or dataclasses.is_dataclass(value))

@@ -73,7 +73,9 @@ def _cases(call: ExampleCall, options: Options, target: Target) -> list[Case]:
 def _checks(cases: Sequence[Case]) -> tuple[str, ...]:
     steps = (step for case in cases for step in analysis.walk(case.program.steps) if not analysis.blocks(step))
     checking = (step for step in steps if analysis.may_fail(step) or analysis.calls_in([step]))
-    return tuple(dict.fromkeys(str(line_of(stack)) for step in checking for stack in step.stacks if stack))
+    return tuple(
+        dict.fromkeys(str(line_of(stack)) for step in checking for stack in getattr(step, "stacks", ()) if stack)
+    )
 
 
 def _error(name: str, causes: Iterable[Break]) -> ExportError:

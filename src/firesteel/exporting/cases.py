@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from firesteel.capture.interpreter.exits import RetraceState
 from firesteel.capture.whole.attempt import NotWholeError, WholeCall, capture_whole
 from firesteel.capture.whole.results import Path
 from firesteel.exporting.arguments import ExampleCall, Point
-from firesteel.exporting.domains import Domain, DomainBuilder, by_name
+from firesteel.exporting.domains import Domain, DomainBuilder, by_name, value_at
 from firesteel.graph.joint import optimize, partition
 from firesteel.graph.nodes import UnsupportedError
 from firesteel.graph.pairs.convert import compile_as_pairs
@@ -24,13 +24,14 @@ from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.target import Target
 from firesteel.loops.lowering import is_lowered, lower
 from firesteel.options import Options
+from firesteel.process.quiet import quiet
 from firesteel.report import events
 from firesteel.report.journal import Break, Journal
 from firesteel.runtime.artifact import Artifact, CompiledGraph
 from firesteel.runtime.history import History
 from firesteel.runtime.ops import sampling
 from firesteel.support.fx_nodes import meta, placeholders, stack_of
-from firesteel.support.interrupts import synchronous
+from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.lines import Stack
 from firesteel.support.records import record
 from firesteel.targets.cpu.standalone.to_native import is_native
@@ -62,12 +63,14 @@ class Case:
     prologue: Sequence[ir.Call]  # which computes its floats
     outputs: Mapping[Path, ir.Buffer | ir.View]
     names: Mapping[int, str]  # of the tensors that the model holds, by id
+    passes_checks: Callable[[Point], bool]  # whether its graph runs on the example, resized
 
     def shape_of(self, path: Path) -> tuple[ix.Index, ...]:
         return tuple(by_name(size, self.sizes) for size in self.outputs[path].sizes)
 
 
 class Lowered(NamedTuple):
+    graph: fx.GraphModule  # as it was captured
     program: ir.Program
     inputs: list[tuple[Any, fx.Node]]  # of the graph: each real value, with its placeholder
     written: Mapping[int, Stack]  # by position, with the line of a write
@@ -127,7 +130,12 @@ class Lowering:
         stack = min((stack_of(node) for node in job.joint.writers), default=())
         results = [getattr(each, "position", -1) for each in wrapper.outputs]
         return Lowered(
-            programs[0], [*zip(inputs, nodes)], dict.fromkeys(job.joint.written, stack), list(job.weights), results
+            graph,
+            programs[0],
+            [*zip(inputs, nodes)],
+            dict.fromkeys(job.joint.written, stack),
+            list(job.weights),
+            results,
         )
 
 
@@ -208,6 +216,32 @@ def _case(call: ExampleCall, point: Point, blanks: Sequence[Tensor], whole: Whol
     written = {id(lowered.inputs[at][0]): lowered.inputs[at][0] for at in lowered.written}
     frozen = [lowered.inputs[at][0] for at in lowered.frozen]
     finished = domain.finish()
+
+    def passes_checks(other: Point) -> bool:
+        def operand(real: Any, node: fx.Node) -> Any:
+            if id(real) in positions and isinstance(real, Tensor):
+                return call.arguments[positions[id(real)]].resized(other)
+            if type(real) is int:
+                return value_at(domain.integer(form(node), real), other)
+            return real.clone() if id(real) in written else real
+
+        with suppress(Exception), quiet():
+            run = pipeline.captured_transaction(lowered.graph, (), (), ()).load()
+            run(*(operand(*each) for each in lowered.inputs))
+            return True
+        return False
+
     return Case(
-        point, finished, program, arguments, held, written, frozen, sizes, domain.prologue, outputs, whole.names
+        point,
+        finished,
+        program,
+        arguments,
+        held,
+        written,
+        frozen,
+        sizes,
+        domain.prologue,
+        outputs,
+        whole.names,
+        passes_checks,
     )

@@ -123,7 +123,7 @@ class DomainBuilder:
             if not self._narrows(margin := by_name(condition.margin, equal)):
                 rest.append(Condition(margin, condition.text + (f" ({line_of(stack)})" if stack else "")))
         needed = {each.margin: each for each in reversed(rest) if not self._always_holds(each.margin)}
-        return Domain(self._ranges, equal, tuple(reversed(needed.values())), self._fixed_by)
+        return Domain(dict(self._ranges), equal, tuple(reversed(needed.values())), self._fixed_by)
 
     def _equalities(self) -> dict[str, ix.Index]:
         """Of dimensions that must be equal, the first stands for all, so that every case chooses the same."""

@@ -136,7 +136,7 @@ def _distance(actual: Results, expected: Results) -> float:
 
 
 def _run(folder: Path, scratch: Path) -> list[int]:
-    command = [sys.executable, "-P", "-B", RUNNER, folder, scratch]
+    command = [sys.executable, "-P", "-B", *map(str, (RUNNER, folder, scratch))]
     child = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", check=False
     )

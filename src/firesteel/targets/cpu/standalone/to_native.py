@@ -103,8 +103,8 @@ class NativePrinter:
 
                 with b.repeat_while(goes_on):
                     self.body(body)
-            case host.If(predicate, body, otherwise):
-                holds = self._element(predicate) if isinstance(predicate, ir.Buffer) else self._value(predicate)
+            case host.If(chooser, body, otherwise):
+                holds = self._value(chooser) if isinstance(chooser, ir.Scalar) else self._element(chooser)
                 b.either(holds.to(torch.bool), lambda: self.body(body), lambda: self.body(otherwise))
             case host.Transaction(body):
                 b.store(self._progress, b.value(0))
