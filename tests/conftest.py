@@ -2,6 +2,7 @@
 
 import _thread
 import atexit
+import ctypes
 import itertools
 import os
 import shutil
@@ -36,6 +37,7 @@ settings.register_profile("sweep", derandomize=False, max_examples=500, **common
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 numbers = itertools.count()
+TP_VERSIONS_USED = 410  # its offset in a `PyTypeObject`
 
 
 def pytest_addoption(parser):
@@ -52,7 +54,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def early_snapshots(monkeypatch):
     """So whatever a test changes between two calls must get past a snapshot of the guards, and then their table."""
+    from torch import nn  # only now, when the environment is set
+
+    from firesteel.support.tested import series_of
+
     monkeypatch.setattr("firesteel.guards.checker.FIRST_WAIT", 1)
+    if series_of("python") in ("3.13", "3.14"):
+        # A class gets 1,000 versions, which snapshots need. The harnesses' `make_fx` spends two of this one's a call.
+        ctypes.c_uint16.from_address(id(nn.Module) + TP_VERSIONS_USED).value = 0
 
 
 @pytest.fixture(autouse=True)
