@@ -354,21 +354,23 @@ def _exact_sum(larger: SSAValue, smaller: SSAValue) -> Pair:
 
 
 def redo_in_libm(name: str, result: SSAValue, is_hard: SSAValue, *operands: SSAValue) -> SSAValue:
-    """Let the C library redo the rare lanes that are beyond an algorithm, and those alone."""
+    """Let the C library redo the rare lanes that are beyond an algorithm, and those alone.
+
+    It works in float64, since some libraries' float32 functions are loose: Microsoft's `lgammaf` is 9 ULP off.
+    """
     b, dtype, lanes = result.builder, result.dtype, result.lanes
-    symbol = name + "f" * (dtype == torch.float32)
 
     def each_lane(inner: IRBuilder) -> None:
         flags = inner.pointer_parameter(torch.bool)
         results, *rows = [inner.pointer_parameter(dtype) for _ in (result, *operands)]
         with inner.loop(0, inner.parameter()) as lane, inner.when(inner.load(flags + lane)):
-            arguments = [inner.load(row + lane) for row in rows]
-            inner.store(results + lane, inner.call_for(dtype, symbol, *arguments, declare=True))
+            arguments = [inner.load(row + lane).to(torch.float64) for row in rows]
+            inner.store(results + lane, inner.call_for(torch.float64, name, *arguments, declare=True).to(dtype))
 
     patched = b.variable(result)
     with b.when(b.any(is_hard), rarely=True):
         rows = [b.spill(b.splat(each, lanes)) for each in (is_hard, result, *operands)]
-        b.call(b.subroutine(symbol, each_lane, symbol), *rows, lanes)
+        b.call(b.subroutine((name, dtype), each_lane, name), *rows, lanes)
         patched.value = b.load(rows[1], lanes)
     return patched.value
 

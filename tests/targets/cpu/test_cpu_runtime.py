@@ -201,7 +201,7 @@ def test_code_calls_only_what_every_host_has(target):
 
     program = lowered(everything, torch.ones(70, 70), torch.ones(70, dtype=torch.int64))
     code = compile_program(program, Options(), target).native
-    library = {name + suffix for name in ir.LIBRARY_MATH | {"sin", "cos", "fmod"} for suffix in ("", "f")}
+    library = ir.LIBRARY_MATH | {"sin", "cos", "fmod"}
     others = {name for name in code.image.imports if not name.startswith("Py")}
     assert others <= library | OPTIONAL_IMPORTS | SYSTEM_IMPORTS[target.system.name] | {
         "madvise",
