@@ -99,6 +99,12 @@ def test_the_lock_that_samplers_take_is_the_one_that_aten_waits_for():
     assert has_waited and drawn.result().shape == (3,)
 
 
+def test_the_generators_layout_is_found_whatever_its_padding_holds(monkeypatch):
+    ctypes.memset(unsafe.address_of(generator := torch.Generator()) + unsafe.GENERATOR_MUTEX + 4, 0xAA, 4)
+    monkeypatch.setattr(torch, "Generator", lambda: generator)
+    assert unsafe.twister_offset.__wrapped__()
+
+
 def test_a_thread_that_has_run_or_ended_is_noticed():
     with ThreadPoolExecutor(1) as pool:
         thread = pool.submit(threading.get_native_id).result()

@@ -51,6 +51,7 @@ class Platform:
     openmp = OpenMP.NONE
     mutex_functions: tuple[str, str]  # those that lock and unlock a `std::mutex`
     unlocked_mutexes: tuple[bytes, ...] = ()  # what one may look like before its first use
+    mutex_padding = range(0)  # the bytes of one that may hold anything
     way_to_privacy = "chmod 700"
 
     # Machine code

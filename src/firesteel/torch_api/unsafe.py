@@ -384,11 +384,12 @@ def twister_offset() -> int:
         return 0
     seed = 0x0123456789ABCDEF
     probe = torch.Generator()
-    start = address_of(probe)
-    for mutex in current_platform().unlocked_mutexes:
+    start, platform = address_of(probe), current_platform()
+    for mutex in platform.unlocked_mutexes:
         offset = GENERATOR_MUTEX + len(mutex) + _AFTER_MUTEX
         unlocked_then_the_cpu = mutex + struct.pack("bb", 0, -1)
-        if ctypes.string_at(start + GENERATOR_MUTEX, len(unlocked_then_the_cpu)) == unlocked_then_the_cpu:
+        found = ctypes.string_at(start + GENERATOR_MUTEX, len(unlocked_then_the_cpu))
+        if all(byte == unlocked_then_the_cpu[at] for at, byte in enumerate(found) if at not in platform.mutex_padding):
             probe.manual_seed(seed)  # only now, since on macOS a mutex changes for good when it is first locked
             fields = struct.unpack("Qi?II", ctypes.string_at(start + offset, TWISTER_STATE + 4))
             return offset if fields == (seed, 1, True, 0, seed % 2**32) else 0
