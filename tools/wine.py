@@ -2,8 +2,8 @@
 
     python tools/wine.py [PYTHON_ARGUMENTS]
 
-It needs Wine and MinGW (Debian: wine, wine64, gcc-mingw-w64-x86-64-win32) and micromamba. The rest is set up once, under
-~/.cache/firesteel-wine.
+It needs Wine and MinGW (Debian: wine, wine64, gcc-mingw-w64-x86-64-win32) and micromamba. The rest is set up once,
+under ~/.cache/firesteel-wine.
 """
 
 from __future__ import annotations

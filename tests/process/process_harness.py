@@ -57,7 +57,7 @@ def throwing(kind):
 
 def signalling(frame):
     """As CPython does for a signal that arrives in `frame`."""
-    signal.getsignal(signal.SIGUSR1)(signal.SIGUSR1, frame)
+    signal.getsignal(signal.SIGTERM)(signal.SIGTERM, frame)
 
 
 @contextlib.contextmanager
@@ -65,11 +65,11 @@ def raising_on_signal(kind):
     def handler(number, frame):
         raise kind
 
-    before = signal.signal(signal.SIGUSR1, handler)
+    before = signal.signal(signal.SIGTERM, handler)
     try:
         yield handler
     finally:
-        signal.signal(signal.SIGUSR1, before)
+        signal.signal(signal.SIGTERM, before)
 
 
 def warmed(function, *args, **options):
@@ -88,7 +88,7 @@ def thread_state():
     C = torch._C
     keys = C._dispatch_tls_local_include_set().raw_repr(), C._dispatch_tls_local_exclude_set().raw_repr()
     modes = C._len_torch_dispatch_stack(), C._len_torch_function_stack(), C._is_torch_function_enabled()
-    hooks = sys.unraisablehook, signal.getsignal(signal.SIGUSR1), signal.getsignal(signal.SIGINT)
+    hooks = sys.unraisablehook, signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)
     return keys, modes, hooks, torch.is_grad_enabled(), torch.is_inference_mode_enabled(), gc.isenabled()
 
 

@@ -330,6 +330,7 @@ def test_the_disk_cache_serves_both_ways():
     assert firesteel.stats()["cache_hits"] == 1
 
 
+@pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_finishes_its_parents_queue(held):
     fast, x = firesteel.compile(wave, background=True), torch.randn(5)
@@ -350,7 +351,7 @@ def test_a_forked_child_finishes_its_parents_queue(held):
 
 
 ENDINGS = """
-import os, signal, sys, threading, torch, firesteel
+import signal, sys, threading, torch, firesteel
 reached = threading.Event()
 def busy(module):
     reached.set()
@@ -358,7 +359,7 @@ def busy(module):
         torch.ones(200, 200).mm(torch.ones(200, 200))
 print(torch.compile(torch.nn.Tanh(), options={"passes": [busy]})(torch.zeros(1)).item())
 reached.wait()
-threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
 try:
     firesteel.wait()
 except KeyboardInterrupt:

@@ -116,7 +116,7 @@ def test_an_interrupt_of_a_waiting_fork_is_not_lost(monkeypatch):
         str(os.getpid())
 
     def interrupted(turn, stacks):
-        signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(signal.SIGTERM)
 
     with stalled_in("back end"), raising_on_signal(Deadline), pytest.raises(Deadline):
         monkeypatch.setattr(compile_lock._Ticket, "is_stalled", interrupted)

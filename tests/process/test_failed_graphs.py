@@ -38,9 +38,9 @@ def expire(number, frame):
 @pytest.mark.parametrize("breaks", [False, True])
 def test_so_do_those_of_an_interrupted_one(breaks):
     def backend(module, examples):
-        return lambda *inputs: signal.raise_signal(signal.SIGUSR1)
+        return lambda *inputs: signal.raise_signal(signal.SIGTERM)
 
-    opaque, before = firesteel.disable(lambda x: x), signal.signal(signal.SIGUSR1, expire)
+    opaque, before = firesteel.disable(lambda x: x), signal.signal(signal.SIGTERM, expire)
     fast = firesteel.compile(lambda x: (opaque(x) if breaks else x) * 2, backend=backend)
     try:
         with pytest.raises(Deadline):
@@ -53,4 +53,4 @@ def test_so_do_those_of_an_interrupted_one(breaks):
                 del x
             assert given() is None
     finally:
-        signal.signal(signal.SIGUSR1, before)
+        signal.signal(signal.SIGTERM, before)

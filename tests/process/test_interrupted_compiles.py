@@ -138,7 +138,7 @@ def test_modes_and_locks_that_were_left_open_are_put_back():
             each.__enter__()
         torch._C._dispatch_tls_set_dispatch_key_included(torch._C.DispatchKey.Meta, True)
         logging._lock.acquire()
-        signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(signal.SIGTERM)
 
     with pytest.raises(Deadline):
         firesteel.compile(lambda x: x + 1, backend=interrupted)(torch.ones(2))
@@ -151,13 +151,13 @@ def test_a_back_end_is_interrupted_at_once(handler):
     reached = []
 
     def slow(graph, inputs):
-        signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(signal.SIGTERM)
         reached.append(True)
 
     with pytest.raises(Deadline):
         firesteel.compile(lambda x: x + 1, backend=slow)(torch.ones(2))
     assert not reached
-    assert signal.getsignal(signal.SIGUSR1) is handler
+    assert signal.getsignal(signal.SIGTERM) is handler
 
 
 def test_a_first_call_leaves_its_inputs_to_die_at_once():

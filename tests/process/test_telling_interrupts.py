@@ -20,7 +20,7 @@ def forgetful(number, frame):
 
 
 def once(*arguments):
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise IndexError("late")
 
 
@@ -37,9 +37,9 @@ class Worded(RuntimeError):
 
 @pytest.fixture(autouse=True)
 def handler_restored():
-    before = signal.signal(signal.SIGUSR1, plain)
+    before = signal.signal(signal.SIGTERM, plain)
     yield
-    signal.signal(signal.SIGUSR1, before)
+    signal.signal(signal.SIGTERM, before)
 
 
 def is_caught(action):
@@ -54,12 +54,12 @@ def is_caught(action):
 
 
 def send():
-    signal.raise_signal(signal.SIGUSR1)
+    signal.raise_signal(signal.SIGTERM)
 
 
 @pytest.mark.parametrize("handler", [plain, forgetful, once, Timer(), Timer().__call__, functools.partial(forgetful)])
 def test_what_a_handler_raises_passes(handler):
-    signal.signal(signal.SIGUSR1, handler)
+    signal.signal(signal.SIGTERM, handler)
     assert not is_caught(send)
 
 

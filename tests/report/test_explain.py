@@ -2,6 +2,7 @@
 
 import html.parser
 import io
+import linecache
 import os
 import pstats
 import re
@@ -38,8 +39,8 @@ def layer(x, weight, label):
 
 @pytest.fixture(scope="module")
 def explained(tmp_path_factory):
-    path = tmp_path_factory.mktemp("program") / "<b>model.py"
-    path.write_text(SOURCE)
+    path = tmp_path_factory.mktemp("program") / "<b>model.py"  # which no file on Windows may be called
+    linecache.cache[str(path)] = len(SOURCE), None, SOURCE.splitlines(keepends=True), str(path)
     namespace = {}
     exec(compile(SOURCE, str(path), "exec"), namespace)
     explainer = firesteel.explain(namespace["layer"], fullgraph=True, recompile_limit=1)
@@ -188,6 +189,7 @@ def test_a_notebook_gets_the_page_in_a_frame(explained, monkeypatch):
     check_page(attributes["srcdoc"])
 
 
+@pytest.mark.posix
 def test_the_report_in_a_browser(report, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not browser:

@@ -1,5 +1,4 @@
 import math
-import os
 import re
 import warnings
 
@@ -14,6 +13,7 @@ from firesteel.graph.optimize import attention_fusion
 from firesteel.loops.ir.axes import dense
 from firesteel.loops.lower.graph_lowering import HostCalls
 from firesteel.loops.lowering import RULES
+from firesteel.platform import current_platform
 from firesteel.runtime.artifact import CompiledGraph
 from firesteel.runtime.proxy import parts_of
 from firesteel.verify import backward_check
@@ -404,8 +404,8 @@ def test_the_reference_recomputes_the_forward_pass_in_sections(monkeypatch, bad_
 
 
 def test_a_graph_too_large_for_eager_runs_unchecked(monkeypatch):
-    x, real = torch.rand(2000), os.sysconf
-    monkeypatch.setattr(os, "sysconf", lambda name: 1000 if name == "SC_PHYS_PAGES" else real(name))
+    x = torch.rand(2000)
+    monkeypatch.setattr(type(current_platform()), "physical_memory", lambda _: 4 << 20)
     torch.testing.assert_close(firesteel.compile(lambda x: (x[:, None] - x).amax(1))(x), x - x.min())
     assert firesteel.stats()["graphs"] == 1 and not firesteel.stats()["graphs_verified"]
 

@@ -1,3 +1,4 @@
+import os
 import re
 import runpy
 import stat
@@ -52,7 +53,8 @@ def test_a_mismatch_leaves_a_small_standalone_script(tmp_path, monkeypatch):
     graph = script.read_text().partition("def graph(")[2].partition("return")[0]
     assert re.findall(r"aten\.(\w+)", graph) == ["sin"] and "test_reproducers.py:" in graph
     assert [*script.parent.iterdir()] == [script] and "1234" not in script.read_text()
-    assert stat.S_IMODE(script.parents[1].stat().st_mode) == 0o700 and script.parents[2] == tmp_path / "debug"
+    assert stat.S_IMODE(script.parents[1].stat().st_mode) == 0o700 or os.name == "nt"  # which has no modes
+    assert script.parents[2] == tmp_path / "debug"
     with pytest.raises(MismatchError, match="sin_to_cos"):
         run(script, monkeypatch)
 
