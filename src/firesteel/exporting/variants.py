@@ -58,7 +58,7 @@ def machines_for(target: ExportTarget, threads: int, *, multiplies_codes: bool) 
     """They owe nothing to this host. All pack as the first does."""
     first, *others = (machines.generic(each, target.system) for each in target.instruction_sets)
     if multiplies_codes:
-        first = replace(first, features=first.features | {target.integer_feature})
+        first, others = replace(first, features=first.features | {target.integer_feature}), others or [first]
     return [replace(each, threads=threads, packs_as=first) for each in (first, *others)]
 
 

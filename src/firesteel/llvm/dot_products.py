@@ -56,6 +56,13 @@ def neon_dot(b: IRBuilder, left: SSAValue, right: SSAValue, sums: SSAValue) -> S
     return _of_neon_bytes(b, "dot", left, right, sums)
 
 
+def bytes_by_smull(b: IRBuilder, left: SSAValue, right: SSAValue, sums: SSAValue) -> SSAValue:
+    """Four signed bytes into int32, on any Arm: products in int16, and then two pairwise additions."""
+    products = (x.to(torch.int16) * y.to(torch.int16) for x, y in zip(b.halves(left), b.halves(right)))
+    pairs = (b.intrinsic("llvm.aarch64.neon.saddlp.v4i32.v8i16", torch.int32, 4, each) for each in products)
+    return sums + b.intrinsic("llvm.aarch64.neon.addp.v4i32", torch.int32, 4, *pairs)
+
+
 def neon_mmla(b: IRBuilder, left: SSAValue, right: SSAValue, sums: SSAValue) -> SSAValue:
     """Each half of `left` times each half of `right`, into a row-major 2 x 2 matrix. It rounds as two `neon_dot`s."""
     if left.dtype == torch.bfloat16:

@@ -17,6 +17,7 @@ import torch
 from torch import bfloat16, float32, float64, int8, int16, int32, uint8
 
 from firesteel.llvm.dot_products import (
+    bytes_by_smull,
     bytes_by_vpmaddwd,
     neon_dot,
     neon_mmla,
@@ -66,8 +67,8 @@ class Microkernel:
     @staticmethod
     def all_on(machine: Machine) -> list[Microkernel]:
         rows = [each for each in MICROKERNELS if machine.features.issuperset(each.features)]
-        lacks_vnni = machine.packs_as and "avx512vnni" in machine.packs_as.features - machine.features
-        return rows + _VNNI_STAND_INS if lacks_vnni else rows
+        lacking = machine.packs_as.features - machine.features if machine.packs_as else frozenset()
+        return rows + [each for feature, stand_ins in _STAND_INS.items() if feature in lacking for each in stand_ins]
 
     @staticmethod
     def all_for(
@@ -142,11 +143,14 @@ MICROKERNELS = [
     *_with_mmla(Microkernel("usdot", ("i8mm",), uint8, int8, int32, 4, _widest, neon_dot), "i8mm"),
     Microkernel("udot", ("dotprod",), uint8, uint8, int32, 4, _widest, neon_dot),
 ]
-# For codes that were packed for VNNI, on a machine that lacks it.
-_VNNI_STAND_INS = [
-    Microkernel("vpmaddwd x2", ("avx2",), *each, int32, 4, _widest, bytes_by_vpmaddwd, temporaries=5)
-    for each in _MIXED_SIGNS
-]
+# For codes that were packed for a feature, on a machine that lacks it.
+_STAND_INS = {
+    "avx512vnni": [
+        Microkernel("vpmaddwd x2", ("avx2",), *each, int32, 4, _widest, bytes_by_vpmaddwd, temporaries=5)
+        for each in _MIXED_SIGNS
+    ],
+    "dotprod": [Microkernel("smull", ("neon",), int8, int8, int32, 4, _widest, bytes_by_smull, temporaries=2)],
+}
 
 
 class RegisterBlocking(NamedTuple):
