@@ -27,6 +27,7 @@ from firesteel.loops.ir import index as ix
 
 EMPTY = np.empty((0, 5), np.uint8)
 GOOD = np.array([1, 3]), np.array([1, 2], np.float32), EMPTY
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there are no exports for macOS")
 only_on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, forks, or replaces an open library")
 
 
@@ -192,7 +193,7 @@ def test_a_folder_that_is_exported_anew_is_imported_anew(tmp_path):
     ],
 )
 def test_a_bad_manifest_is_refused(folder, tmp_path, change, error, text):
-    manifest = shutil.copytree(folder, tmp_path / "copy") / "manifest.json"
+    manifest = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile) / "manifest.json"
     manifest.write_text(change(manifest.read_text()))
     with pytest.raises(error, match=text):
         imported(manifest.parent)
@@ -211,15 +212,17 @@ def test_damage_anywhere_in_large_weights_is_found_unless_they_are_trusted(tmp_p
     large = torch.randn(2_500_001, generator=torch.Generator().manual_seed(0))  # in five chunks
     lookup = imported(handmade.write(tmp_path / "large", weights={"large": large, "table": handmade.TABLE}))
     assert [lookup.load(threads).run(*GOOD)[0][0, 0] for threads in (1, 3)] == [14, 14]
-    data = np.memmap(tmp_path / "large/weights.safetensors", np.uint32, "r+")
-    swap = lambda a, b: data.__setitem__([a, b], data[[b, a]])
-    negate = lambda *places: data.__setitem__(list(places), data[list(places)] ^ np.uint32(1 << 31))
-    for damage in (lambda: negate(2_400_000), lambda: negate(5001, 5033), lambda: swap(4000, 4000 + (1 << 19))):
-        damage()
+    path = tmp_path / "large/weights.safetensors"
+    whole = np.fromfile(path, np.uint32)
+    signs, far = np.uint32(1 << 31), 4000 + (1 << 19)
+    changes = {2_400_000: whole[2_400_000] ^ signs}, {at: whole[at] ^ signs for at in (5001, 5033)}
+    for change in (*changes, {4000: whole[far], far: whole[4000]}):
+        damaged = whole.copy()
+        damaged[list(change)] = list(change.values())
+        damaged.tofile(path)
         with pytest.raises(ValueError, match="checksum is wrong"):
             lookup.load(3)
         assert lookup.load(check_weights=False).run(*GOOD)[0][0, 0] == 14
-        damage()
 
 
 dtypes = st.sampled_from([*weights.DTYPE_NAMES, torch.complex64])

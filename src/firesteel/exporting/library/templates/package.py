@@ -32,7 +32,6 @@ _FORMAT = 1
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _MAX_RANK = 16
 _ALIGNMENT = 64
-_MOST_SPELLINGS = 256
 _ELF_HEADER = struct.Struct("<40xQ10xHH")
 _DTYPES = (
     *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
@@ -114,12 +113,13 @@ def _open_library() -> tuple[dict[str, Any], dict[str, Any]]:
         raise OSError(f"{_FOLDER} was exported for {stated['target']}, and this is {here}")
     if sys.platform == "linux":
         _require_whole(os.path.join(_FOLDER, stated["library"]))
-    # A path gives the library that it gave before, even if the folder has been exported anew. A new spelling does not.
-    for dots in range(_MOST_SPELLINGS):
-        library = ctypes.CDLL(os.path.join(_FOLDER, *"." * dots, stated["library"]))
+    # A path gives the library that it gave before, even if the folder has been exported anew. So the second try spells
+    # the same path in a way that is this export's alone.
+    for detour in ("", "".join(f".{os.sep * (1 + ord(digit) % 8)}" for digit in stated["id"][:12])):
+        library = ctypes.CDLL(os.path.join(_FOLDER, detour + stated["library"]))
         names = {name: f"{stated['prefix']}_{name}" for name in _SIGNATURES}
         if not hasattr(library, names["describe"]):
-            break
+            continue
         functions = {name: ctypes.CFUNCTYPE(*_SIGNATURES[name])((names[name], library)) for name in names}
         own = json.loads(functions["describe"]().contents.manifest)
         if own["id"] == stated["id"]:
