@@ -21,7 +21,7 @@ LOWBIT ?= build/lowbit
 
 .PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix test-windows bench
 .PHONY: bench-breadth bench-families bench-operators bench-serving bench-lowbit test-operators test-derivatives fuzz soak
-.PHONY: test-export-arm test-export-windows
+.PHONY: bench-export test-export-models test-export-arm test-export-windows
 .PHONY: bench-threads bench-cores test-cpython test-neon test-triton test-torchao test-gpu bench-gpu bench-torchao
 
 help:  ## list the targets
@@ -116,6 +116,14 @@ $(VENV)/.torchao: | $(VENV)/.setup
 
 test-torchao: $(VENV)/.torchao  ## compile models that torchao has quantized
 	PYTHONPATH=$(VENV)/torchao $(BIN)/python -m pytest tests/tensors/test_torchao.py $(ARGS)
+
+test-export-models: setup  ## export real models and run them without torch, then the small architectures
+	$(BIN)/python benchmarks/export.py models
+	$(BIN)/python benchmarks/export.py architectures
+
+bench-export: $(VENV)/.bench  ## time an export's start against ONNX Runtime, and its calls against compile
+	$(BIN)/python benchmarks/export.py start
+	$(BIN)/python benchmarks/export.py steady $(ARGS)
 
 bench-torchao: $(VENV)/.torchao  ## time MiniLM as torchao and torch.ao quantize it, beside float32
 	PYTHONPATH=$(VENV)/torchao $(BIN)/python benchmarks/prequantized.py $(ARGS)

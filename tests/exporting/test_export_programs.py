@@ -9,6 +9,7 @@ import pytest
 import torch
 from export_harness import Exported, dynamic, only_the_last_variant
 from torch import nn, randn
+from torch.nn import functional as F
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def test_nested_values_get_names(export):
     exported.check(*randn(4, 2, 3), reference=flat)
 
 
-TABLE = randn(5, 4)
+TABLE, WINDOW = randn(5, 4), randn(3, 5, 520)
 
 
 def counted(x):
@@ -77,6 +78,7 @@ PROGRAMS = {
     "numbers from data": with_items,
     "complex numbers inside": rotated,
     "what only speed leaves to ATen": lambda x: torch.isin((x * 9).long(), torch.arange(0, 9000, 3)),
+    "a window with many taps": lambda x: F.conv1d(x.repeat(1, 300)[None], WINDOW, None, 90, 20, 2),
     "a sort": lambda x: (*x.topk(2), x.argsort(0)),
 }
 
@@ -225,3 +227,20 @@ def test_nothing_depends_on_the_exporting_host(tmp_path, monkeypatch):
         torch.set_num_threads(before)
     first, second = (json.loads((tmp_path / each / "model" / "manifest.json").read_text()) for each in "ab")
     assert first == second  # which has a digest of the code, and one of the weights
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
+def test_every_width_of_panel_is_shared(tmp_path, dtype):
+    torch.manual_seed(0)
+    sides = [(9, 1), (33, 5), (70, 8), (1100, 17), (20, 33), (2100, 47), (64, 65), (130, 200)]
+    layers = [nn.Linear(*each).to(dtype).requires_grad_(False) for each in sides]
+    convolution = nn.Conv2d(20, 44, 2).to(dtype).requires_grad_(False)
+
+    def model(x):
+        image = convolution(x[:, :180].to(dtype).view(-1, 20, 3, 3)).float()
+        return image, *(each(x[:, : each.in_features].to(dtype)).float() for each in layers)
+
+    exported = Exported(model, tmp_path / "model", dynamic(randn(5, 2100), 0))
+    for rows in (1, 3, 8, 9, 50, 400):
+        exported.check(randn(rows, 2100), tolerance=max(4 * torch.finfo(dtype).eps, 1e-5))

@@ -16,6 +16,8 @@ from firesteel.exporting.arguments import ExampleCall, Point
 from firesteel.exporting.domains import Domain, DomainBuilder, by_name, value_at
 from firesteel.graph.joint import optimize, partition
 from firesteel.graph.nodes import UnsupportedError
+from firesteel.graph.optimize.freezing import narrow_tables
+from firesteel.graph.optimize.rewrite import as_pass
 from firesteel.graph.pairs.convert import compile_as_pairs
 from firesteel.graph.wrapper.ir import ResultRef
 from firesteel.loops import ir
@@ -101,7 +103,7 @@ class Lowering:
                 )
             self.lowered = self._lower(graph, inputs, options)
         except synchronous(UnsupportedError) as error:
-            self.causes.append(Break(str(error), "", stack))
+            self.causes.append(Break(f"its graph cannot be compiled, since {error}", "", stack))
         return CompiledGraph(lambda *inputs: (), written=frozenset(self.lowered.written if self.lowered else ()))
 
     def _lower(self, graph: fx.GraphModule, inputs: list[Any], options: Options) -> Lowered:
@@ -126,7 +128,8 @@ class Lowering:
             self.causes += _left_to_python(programs[0], journal)
             return Artifact("")
 
-        compile_as_pairs(job.late_passes(forward), is_lowered, lower_real)
+        forward = as_pass("narrow_tables", narrow_tables, job.joint.fakes)(job.late_passes(forward))
+        compile_as_pairs(forward, is_lowered, lower_real)
         stack = min((stack_of(node) for node in job.joint.writers), default=())
         results = [getattr(each, "position", -1) for each in wrapper.outputs]
         return Lowered(
@@ -152,9 +155,12 @@ def _left_to_python(program: ir.Program, journal: Journal) -> list[Break]:
         if (is_seeded and "attention" not in name) or getattr(call.target, "__module__", None) == sampling.__name__:
             causes.append(Break(*_DRAWS, stack))
         elif here:
-            causes += [Break(f"{each.operator} has no native code: {each.reason}", "", stack) for each in named or here]
+            causes += [
+                Break(f"the operator {each.operator} has no native code: {each.reason}", "", stack)
+                for each in named or here
+            ]
         else:
-            causes.append(Break(f"{name} has no native code", "", stack))
+            causes.append(Break(f"the call of `{name}` has no native code", "", stack))
     return causes
 
 

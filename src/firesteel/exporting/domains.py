@@ -44,6 +44,9 @@ _EXACT_DENOMINATOR = 1 << 20  # a float with so few bits times a size needs no r
 
 
 def compare(left: ix.Index, relation: str, right: ix.Index) -> Condition:
+    match left, relation, right:
+        case ix.Minimum(2, first), "==", ix.Minimum(2, second):  # as capture ties the sizes of one batch
+            return Condition(_MARGINS[relation](left - right), f"{first} and {second} are both 1, or neither is")
     return Condition(_MARGINS[relation](left - right), f"{left} {relation} {right}")
 
 

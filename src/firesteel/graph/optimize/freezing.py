@@ -17,7 +17,17 @@ from firesteel.graph.optimize.rewrite import NewCall, RuleSet
 from firesteel.graph.optimize.simplify import eliminate_dead_code
 from firesteel.report.counters import count
 from firesteel.report.logs import log
-from firesteel.support.fx_nodes import args_of, has_effect, interpret, invoke, is_tensor, meta, tensor_of, value_of
+from firesteel.support.fx_nodes import (
+    args_of,
+    has_effect,
+    interpret,
+    invoke,
+    is_tensor,
+    meta,
+    operand,
+    tensor_of,
+    value_of,
+)
 from firesteel.support.interrupts import suppress
 from firesteel.support.strides import with_strides
 from firesteel.support.trees import leaves
@@ -26,7 +36,7 @@ from firesteel.torch_api.symbolic import SYMBOLIC
 
 aten = torch.ops.aten
 _ALWAYS_KEPT = 1 << 18  # elements; a result up to this size is kept even if it is larger than what it was made from
-_norm_rules = RuleSet()
+_norm_rules, _table_rules = RuleSet(), RuleSet()
 
 
 def weights_of(
@@ -53,6 +63,13 @@ def freeze(builder: GraphBuilder, weights: Mapping[str, Tensor]) -> None:
         _norm_rules.apply(builder)
         eliminate_dead_code(builder)
         fold_constants(builder)
+
+
+def narrow_tables(builder: GraphBuilder) -> None:
+    """Store a frozen table in the narrower type that its rows are cast to. In memory that would be a second copy."""
+    _table_rules.apply(builder)
+    eliminate_dead_code(builder)
+    fold_constants(builder)
 
 
 def fold_constants(builder: GraphBuilder) -> None:
@@ -142,6 +159,16 @@ def _grows(node: Node) -> bool:
 
 def are_constant(*nodes: Node | None) -> bool:
     return all(node is None or storage_owner(node).op == "get_attr" for node in nodes)
+
+
+@_table_rules(aten._to_copy.default)
+def cast_the_table(node: Node) -> NewCall | None:
+    rows = operand(node)
+    if rows.target is not aten.embedding.default or len(rows.users) > 1 or not are_constant(table := operand(rows)):
+        return None
+    if (dtype := tensor_of(node).dtype).itemsize >= tensor_of(table).itemsize or not dtype.is_floating_point:
+        return None
+    return NewCall(aten.embedding.default, NewCall(aten._to_copy.default, table, dtype=dtype), *rows.args[1:])
 
 
 @_norm_rules(operator.getitem)

@@ -96,8 +96,13 @@ def geometry(cx: Context, image: Lazy, weight: Lazy, settings: Sequence[Any]) ->
     require(image.rank == weight.rank, Reason.SHAPES_DIFFER)
     by_axis = [static(*each) * (len(window) // len(each)) for each in (stride, padding, dilation)]
     slides = list(map(Sliding, window, *by_axis))
-    cx.require_kernel(convolution_of(slides, groups), [image, weight])
+    if cx.target.has_aten:  # otherwise `direct` makes a matrix of the patches
+        cx.require_kernel(convolution_of(slides, groups), [image, weight])
     return slides, groups, transposed
+
+
+def has_kernel(cx: Context, image: Lazy, weight: Lazy, slides: Slides, groups: int) -> bool:
+    return cx.target.refusal(convolution_of(slides, groups), [image.sizes, weight.sizes]) is None
 
 
 def convolution_of(slides: Slides, groups: int) -> Convolution:
@@ -143,7 +148,9 @@ def direct(
     if groups == 1 and all(each == Sliding(each.taps, each.taps, 0, 1) for each in slides):
         is_whole = all(steps == size // each.taps for steps, each, size in zip(sizes[2:], slides, image.sizes[2:]))
         if is_whole and (has_few_channels or (image.dtype == torch.bfloat16 and product(weight.sizes[2:]) == 1)):
-            return _patchwise(cx, image, weight, sizes)
+            return _patchwise(cx, image, weight, slides, sizes)
+    if groups == 1 and not has_kernel(cx, image, weight, slides, groups):
+        return _patchwise(cx, padded_for(cx, image, slides, sizes[2:]), weight, slides, sizes)
     (outputs,) = static(weight.sizes[0] // groups)
     if groups > 1 and inputs in SMALL_GROUPS and inputs < outputs <= SMALL_GROUPS[-1] and outputs % inputs == 0:
         # With a copy of each group for every so many filters, it is depthwise.
@@ -175,14 +182,13 @@ def _as_multiplied(cx: Context, image: Lazy, weight: Lazy, slides: Slides, group
     return image if is_faster else widen(cx, image)
 
 
-def _patchwise(cx: Context, image: Lazy, weight: Lazy, sizes: Indices) -> Lazy:
-    """Convolve by im2col: windows that do not overlap are the rows of a matrix, which is no larger than the image."""
+def _patchwise(cx: Context, image: Lazy, weight: Lazy, slides: Slides, sizes: Indices) -> Lazy:
+    """Convolve by im2col: the windows are the rows of a matrix, no larger than the image unless they overlap."""
     pixels = (sizes[0], *sizes[2:])
-    window = weight.sizes[2:]
 
     def locate(point: Indices) -> Indices:
-        places = zip(point[1:], point[len(pixels) + 1 :], window)
-        return point[0], point[len(pixels)], *[step * taps + tap for step, tap, taps in places]
+        places = zip(point[1:], point[len(pixels) + 1 :], slides)
+        return point[0], point[len(pixels)], *[step * each.stride + tap * each.dilation for step, tap, each in places]
 
     rows = image.view([*pixels, *weight.sizes[1:]], locate).reshape([product(pixels), product(weight.sizes[1:])])
     result = matmul(cx, rows, cx.cast(weight, rows.dtype).reshape([sizes[1], rows.sizes[1]]).permute([1, 0]))

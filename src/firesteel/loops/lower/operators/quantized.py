@@ -27,6 +27,7 @@ from firesteel.loops.lower.operators.convolution import (
     convolution_of,
     direct,
     geometry,
+    has_kernel,
     padded_for,
     unpadded_in,
 )
@@ -273,7 +274,8 @@ def convolution(
     channels, depth = static(codes.sizes[1], product(codes.sizes[1:]))
     dot = cx.target.integer_dot(x.dtype, 8)
     is_depthwise = convolution_of(slides, groups).is_depthwise(codes.sizes)
-    if dot and channels % dot.depth == 0 and depth <= MAX_DEPTH and not is_depthwise:
+    is_suited = depth <= MAX_DEPTH and not is_depthwise and has_kernel(cx, x, codes, slides, groups)
+    if dot and channels % dot.depth == 0 and is_suited:
         sums = _convolved(cx, cx.cast(x, dot.left), codes, slides, groups, dot)
     else:
         sums = direct(cx, cx.cast(x, float32), cx.cast(codes, float32), slides, groups, cx.sizes)

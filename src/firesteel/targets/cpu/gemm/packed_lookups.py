@@ -24,9 +24,10 @@ class PackedTable(NamedTuple):
 
     def holds(self, constant: torch.Tensor) -> bool:
         """Whether each of a constant's elements is a whole element of the panels."""
-        place = lambda tensor: (tensor.data_ptr(), tensor.nbytes, tensor.dtype)
         is_whole = self.layout.codes_per_element == 1 and self.layout.dtype.itemsize == constant.itemsize
-        return is_whole and constant.is_contiguous() and place(constant) == place(self.rows)
+        is_alike = (constant.nbytes, constant.dtype) == (self.rows.nbytes, self.rows.dtype) and constant.is_contiguous()
+        bytes_of = lambda tensor: tensor.reshape(-1).view(torch.uint8)
+        return is_whole and is_alike and torch.equal(bytes_of(constant), bytes_of(self.rows))
 
     def position(self, flat: ix.Index) -> ix.Index:
         """Give the place in the panels of an element of `rows`."""
