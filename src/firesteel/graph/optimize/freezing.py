@@ -161,14 +161,21 @@ def are_constant(*nodes: Node | None) -> bool:
     return all(node is None or storage_owner(node).op == "get_attr" for node in nodes)
 
 
-@_table_rules(aten._to_copy.default)
+@_table_rules(aten.embedding.default)
 def cast_the_table(node: Node) -> NewCall | None:
-    rows = operand(node)
-    if rows.target is not aten.embedding.default or len(rows.users) > 1 or not are_constant(table := operand(rows)):
+    """Exact, since every reader rounds the rows to that type."""
+
+    def readers(each: Node) -> list[Node]:
+        return [reader for user in each.users for reader in (readers(user) if is_view(user) else [user])]
+
+    table, casts = operand(node), readers(node)
+    if not are_constant(table) or any(each.target is not aten._to_copy.default for each in casts):
         return None
-    if (dtype := tensor_of(node).dtype).itemsize >= tensor_of(table).itemsize or not dtype.is_floating_point:
+    own, dtypes = tensor_of(table).dtype, {tensor_of(each).dtype for each in casts}
+    if len(dtypes) != 1 or (dtype := dtypes.pop()).itemsize >= own.itemsize or not dtype.is_floating_point:
         return None
-    return NewCall(aten.embedding.default, NewCall(aten._to_copy.default, table, dtype=dtype), *rows.args[1:])
+    rows = NewCall(aten.embedding.default, NewCall(aten._to_copy.default, table, dtype=dtype), *node.args[1:])
+    return NewCall(aten._to_copy.default, rows, dtype=own)
 
 
 @_norm_rules(operator.getitem)
