@@ -120,17 +120,24 @@ class ExampleCall:
                         set_version(tensor, count)
 
     def _mapped(self, change: Callable[[str, Tensor, bool], Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        held: dict[int, Tensor] = {}  # a tensor that objects share stays one
+        shared: dict[int, tuple[Any, Any]] = {}  # what objects share stays one. A cycle leads to the original
 
         def visit(value: Any, name: str, is_held: bool, within: frozenset[int]) -> Any:
+            is_held |= not (isinstance(value, Tensor | tuple | list | Mapping) or dataclasses.is_dataclass(value))
+            if id(value) in within:
+                return value
+            if not is_held:
+                return changed(value, name, False, within)
+            if id(value) not in shared:
+                shared[id(value)] = value, changed(value, name, True, within)
+            return shared[id(value)][1]
+
+        def changed(value: Any, name: str, is_held: bool, within: frozenset[int]) -> Any:
             if isinstance(value, Tensor):
-                if is_held and id(value) not in held:
-                    held[id(value)] = change(name, value, True)
-                return held[id(value)] if is_held else change(name, value, False)
+                return change(name, value, is_held)
             if type(value).__module__ == "numpy" and getattr(value, "shape", ()) != ():
                 raise ExportError(f"The argument {name!r} is a NumPy array. Give the example as a tensor.")
-            old = {} if id(value) in within else _children(value)
-            is_held |= not (isinstance(value, tuple | list | Mapping) or dataclasses.is_dataclass(value))
+            old = _children(value)
             new = {key: visit(each, f"{name}.{key}", is_held, within | {id(value)}) for key, each in old.items()}
             return value if all(new[key] is old[key] for key in old) else _with_children(value, new)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -14,33 +14,21 @@ from firesteel.capture.whole.attempt import NotWholeError, WholeCall, capture_wh
 from firesteel.capture.whole.results import Path
 from firesteel.exporting.arguments import ExampleCall, Point
 from firesteel.exporting.domains import Domain, DomainBuilder, by_name, value_at
-from firesteel.graph.joint import optimize, partition
-from firesteel.graph.nodes import UnsupportedError
-from firesteel.graph.optimize.freezing import narrow_tables
-from firesteel.graph.optimize.rewrite import as_pass
-from firesteel.graph.pairs.convert import compile_as_pairs
-from firesteel.graph.wrapper.ir import ResultRef
+from firesteel.exporting.lowering import Lowered, Lowering
 from firesteel.loops import ir
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir import index as ix
 from firesteel.loops.ir.target import Target
-from firesteel.loops.lowering import is_lowered, lower
 from firesteel.options import Options
 from firesteel.process.quiet import quiet
-from firesteel.report import events
-from firesteel.report.journal import Break, Journal
-from firesteel.runtime.artifact import Artifact, CompiledGraph
+from firesteel.report.journal import Break
 from firesteel.runtime.history import History
-from firesteel.runtime.ops import sampling
-from firesteel.support.fx_nodes import meta, placeholders, stack_of
+from firesteel.support.fx_nodes import stack_of
 from firesteel.support.interrupts import suppress, synchronous
-from firesteel.support.lines import Stack
 from firesteel.support.records import record
-from firesteel.targets.cpu.standalone.to_native import is_native
 from firesteel.torch_api.symbolic import expression
 
-_DRAWS = "it draws random numbers", "If this is dropout, call `model.eval()` first. Otherwise pass the noise in."
-_WRITES_ARGUMENT = "Clone it first. To keep it between calls, hold it in a buffer of the module or in an object."
+_WRITES_ARGUMENT = "Clone it first. To keep it between calls, make it a buffer of the module."
 
 
 class RefusedError(Exception):
@@ -71,119 +59,24 @@ class Case:
         return tuple(by_name(size, self.sizes) for size in self.outputs[path].sizes)
 
 
-class Lowered(NamedTuple):
-    graph: fx.GraphModule  # as it was captured
-    program: ir.Program
-    inputs: list[tuple[Any, fx.Node]]  # of the graph: each real value, with its placeholder
-    written: Mapping[int, Stack]  # by position, with the line of a write
-    frozen: Sequence[int]
-    results: Sequence[int]  # for each output of the graph, its position among the program's
-
-
-class Lowering:
-    """The stages after capture, up to the loop program. It notes the `causes` that keep a graph from native code."""
-
-    def __init__(self, target: Target, variable: Collection[int] | None) -> None:
-        self._target = target
-        self._variable = variable  # the ids of the tensors that are not to be frozen. None leaves it to capture
-        self.causes: list[Break] = []
-        self.lowered: Lowered | None = None
-
-    def guard_loop(self) -> None:
-        return None
-
-    def compile_graph(self, graph: fx.GraphModule, inputs: list[Any], options: Options) -> CompiledGraph:
-        events.graph_captured(graph)
-        self.causes, self.lowered = [], None
-        stack = next(filter(None, map(stack_of, reversed(graph.graph.nodes))), ())
-        try:
-            if options.backend == "eager":
-                raise UnsupportedError(
-                    "it writes a tensor that shares its memory with another, or only eager can run it"
-                )
-            self.lowered = self._lower(graph, inputs, options)
-        except synchronous(UnsupportedError) as error:
-            self.causes.append(Break(f"its graph cannot be compiled, since {error}", "", stack))
-        return CompiledGraph(lambda *inputs: (), written=frozenset(self.lowered.written if self.lowered else ()))
-
-    def _lower(self, graph: fx.GraphModule, inputs: list[Any], options: Options) -> Lowered:
-        nodes = placeholders(graph.graph)
-        for node, real in zip(nodes, inputs):
-            if isinstance(real, Tensor) and not real.is_cpu:
-                raise UnsupportedError(f"a tensor is on {real.device}, and an export is for the CPU")
-            if self._variable is not None:
-                meta(node)["weight"] = isinstance(real, Tensor) and id(real) not in self._variable
-        freezable = [each.clone() if isinstance(each, Tensor) and each.is_inference() else each for each in inputs]
-        job = pipeline.prepare(graph, freezable, options)
-        optimize(job.joint, job.joint_passes)
-        forward, _, wrapper = partition(job.joint)
-        if job.joint.trains or not all(isinstance(each, ResultRef) for each in wrapper.outputs):
-            if self._variable is not None:
-                raise UnsupportedError("it records gradients for a later backward pass")
-        programs: list[ir.Program] = []
-
-        def lower_real(module: fx.GraphModule) -> Artifact:
-            with events.recording(journal := Journal()):
-                programs.append(lower(module, options, self._target))
-            self.causes += _left_to_python(programs[0], journal)
-            return Artifact("")
-
-        forward = as_pass("narrow_tables", narrow_tables, job.joint.fakes)(job.late_passes(forward))
-        compile_as_pairs(forward, is_lowered, lower_real)
-        stack = min((stack_of(node) for node in job.joint.writers), default=())
-        results = [getattr(each, "position", -1) for each in wrapper.outputs]
-        return Lowered(
-            graph,
-            programs[0],
-            [*zip(inputs, nodes)],
-            dict.fromkeys(job.joint.written, stack),
-            list(job.weights),
-            results,
-        )
-
-
-def _left_to_python(program: ir.Program, journal: Journal) -> list[Break]:
-    causes = []
-    for call in analysis.calls_in(program.steps):
-        if is_native(call):
-            continue
-        stack, name = call.stacks[0] if call.stacks else (), getattr(call.target, "__name__", str(call.target))
-        operands = call.target, *call.args
-        is_seeded = any(torch.Tag.nondeterministic_seeded in getattr(each, "tags", ()) for each in operands)
-        here = [each for each in journal.fallbacks if each.stack == stack]
-        named = [each for each in here if each.operator in map(str, operands)]
-        if (is_seeded and "attention" not in name) or getattr(call.target, "__module__", None) == sampling.__name__:
-            causes.append(Break(*_DRAWS, stack))
-        elif here:
-            causes += [
-                Break(f"the operator {each.operator} has no native code: {each.reason}", "", stack)
-                for each in named or here
-            ]
-        else:
-            causes.append(Break(f"the call of `{name}` has no native code", "", stack))
-    return causes
-
-
 def trace_case(call: ExampleCall, point: Point, options: Options, target: Target, state: Collection[int]) -> Case:
     """`state` has the ids of the tensors that other cases write."""
     blanks = [each.blank(point) for each in call.arguments]
-    positions = {id(tensor): at for at, tensor in enumerate(blanks)}
-    stages = Lowering(target, {*positions, *state})
+    stages = Lowering(target, {*map(id, blanks), *state})
     owner = getattr(call.model, "__self__", call.model)
     retrace = RetraceState(options, History(), {}, True, owner if isinstance(owner, torch.nn.Module) else None)
     try:
         whole = capture_whole((call.model, *call.with_tensors(blanks)), retrace, stages)
     except synchronous(NotWholeError) as stop:
         raise RefusedError([stop.why], is_cut_short=True, raises=stop.raises) from None
-    causes, lowered = [*whole.effects, *stages.causes], stages.lowered
-    for at, stack in lowered.written.items() if lowered else ():
-        assert lowered is not None
-        if (position := positions.get(id(real := lowered.inputs[at][0]))) is not None:
-            if real is not (argument := call.arguments[position]).example:
-                causes.append(Break(f"it writes its argument {argument.name!r} in place", _WRITES_ARGUMENT, stack))
-    if not causes and lowered is None:
-        causes.append(Break("it returns no tensor and writes none", "", ()))
-    if causes or lowered is None:
+    causes = [*whole.effects, *stages.causes]
+    if (lowered := stages.lowered) is None:
+        raise RefusedError(causes or [Break("it returns no tensor and writes none", "", ())])
+    copies = {id(blank): each.name for blank, each in zip(blanks, call.arguments) if blank is not each.example}
+    for at, stack in lowered.written.items():
+        if (name := copies.get(id(lowered.inputs[at][0]))) is not None:
+            causes.append(Break(f"it writes its argument {name!r} in place", _WRITES_ARGUMENT, stack))
+    if causes:
         raise RefusedError(causes)
     return _case(call, point, blanks, whole, lowered)
 

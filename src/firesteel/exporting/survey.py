@@ -24,7 +24,7 @@ from firesteel import pipeline
 from firesteel.capture.whole.attempt import capture_surveyed
 from firesteel.compiler import Compiler
 from firesteel.exporting.arguments import ExampleCall
-from firesteel.exporting.cases import Lowering
+from firesteel.exporting.lowering import Lowering
 from firesteel.loops.ir.target import Target
 from firesteel.options import Options
 from firesteel.report.journal import Break

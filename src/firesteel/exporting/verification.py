@@ -49,6 +49,7 @@ class Trial(NamedTuple):
 class Checked(NamedTuple):
     instruction_sets: tuple[str, ...]
     trials: tuple[Trial, ...]
+    distance: float | None  # of a quantized export from the float model, if that was the measure
 
 
 def verify(folder: Path, call: ExampleCall, built: Built, options: Options) -> Checked:
@@ -66,7 +67,7 @@ def verify(folder: Path, call: ExampleCall, built: Built, options: Options) -> C
             _save(scratch / f"inputs-{number}.npz", tensors)
         variants = _run(folder, scratch)
         names = [instruction_set(built.program.variants[at].machine) for at in variants]
-        distances = [0.0]
+        distances: list[float] = []
         for variant, label in zip(variants, names):
             for number, (trial, results) in enumerate(expected):
                 actual = _load(scratch / f"{variant}-{number}.npz", results)
@@ -82,10 +83,10 @@ def verify(folder: Path, call: ExampleCall, built: Built, options: Options) -> C
                     fault = str(found) if verdict is Verdict.WRONG else None
                 if fault:
                     raise MismatchError(f"The export's {label} code differs from eager, for {trial}: {fault}")
-    if options.quantize and max(distances) > FAR[options.quantize]:
+    if options.quantize and max(distances, default=0) > FAR[options.quantize]:
         remedy = "Check its accuracy, and `exclude` the layers that suffer."
         warn(f"Quantized, {built.program.name} is {max(distances):.0%} away from the float model. {remedy}")
-    return Checked(tuple(names), tuple(trial for trial, _ in expected))
+    return Checked(tuple(names), tuple(trial for trial, _ in expected), max(distances, default=None))
 
 
 def _trials(call: ExampleCall, built: Built) -> list[Trial]:
