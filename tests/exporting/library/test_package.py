@@ -11,6 +11,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import handmade
@@ -28,7 +29,6 @@ from firesteel.loops.ir import index as ix
 EMPTY = np.empty((0, 5), np.uint8)
 GOOD = np.array([1, 3]), np.array([1, 2], np.float32), EMPTY
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there are no exports for macOS")
-only_on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, forks, or replaces an open library")
 
 
 def imported(folder):
@@ -125,7 +125,7 @@ def test_threads_share_the_default_model(lookup):
     assert sorted(firsts) == list(range(14, 214))
 
 
-@only_on_linux
+@pytest.mark.linux
 def test_idle_workers_sleep_and_a_freed_model_leaves_nothing(lookup, folder):
     gc.collect()
     tasks = lambda: set(Path("/proc/self/task").iterdir())
@@ -144,7 +144,7 @@ def test_idle_workers_sleep_and_a_freed_model_leaves_nothing(lookup, folder):
     assert len(workers) == 3 and not mappings()
 
 
-@only_on_linux
+@pytest.mark.linux
 def test_it_needs_no_torch_and_survives_a_fork_and_a_lack_of_threads(folder):
     program = """
 import os, resource
@@ -161,7 +161,7 @@ print(lookup.run(*good)[1][0])
     assert 3 <= int(in_a_child(folder, program)) < 10
 
 
-@only_on_linux
+@pytest.mark.linux
 def test_a_state_that_was_in_use_at_a_fork_must_be_reset(lookup):
     state = lookup.load().state
     lock = state._handle._as_parameter_.value + 8 * abi.State._fields.index("lock")
@@ -172,7 +172,7 @@ def test_a_state_that_was_in_use_at_a_fork_must_be_reset(lookup):
     assert state.run(*GOOD)[0][0, 0] == 14
 
 
-@only_on_linux
+@pytest.mark.linux
 def test_a_folder_that_is_exported_anew_is_imported_anew(tmp_path):
     modules = []
     for factor in (1, 2, 3):
@@ -199,7 +199,7 @@ def test_a_bad_manifest_is_refused(folder, tmp_path, change, error, text):
         imported(manifest.parent)
 
 
-@only_on_linux
+@pytest.mark.linux
 def test_a_library_that_is_cut_short_is_refused(folder, tmp_path):
     cut = shutil.copytree(folder, tmp_path / "cut")
     library = cut / json.loads((cut / "manifest.json").read_text())["library"]
@@ -295,6 +295,17 @@ def test_any_name_gives_a_prefix(name):
     assert files.prefix_for("模型") != files.prefix_for("模形")
 
 
+def test_a_copy_starts_from_bytecode_until_its_source_is_edited(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "pycache_prefix", None)
+    copied = shutil.copytree(folder, tmp_path / "copied", copy_function=shutil.copyfile)
+    with monkeypatch.context() as patches:
+        patches.setattr(SourceFileLoader, "source_to_code", None)
+        assert imported(copied).run.__code__.co_filename == str(copied / "__init__.py")
+    with open(copied / "__init__.py", "a") as source:
+        source.write("is_edited = True\n")
+    assert imported(copied).is_edited
+
+
 def test_the_package_and_the_header_agree_with_the_library(lookup, folder):
     assert lookup._DTYPES == tuple(map(abi.dtype_name, abi.DTYPES)) and len(lookup._ERRORS) == max(abi.Status)
     assert (lookup._FORMAT, lookup._MAX_RANK, list(lookup._SIGNATURES)) == (abi.FORMAT, abi.MAX_RANK, list(linking.API))
@@ -304,8 +315,8 @@ def test_the_package_and_the_header_agree_with_the_library(lookup, folder):
 
 def test_an_export_names_its_own_files_and_is_reproducible(folder, tmp_path):
     again = handmade.write(tmp_path / "lookup")
-    assert files.own_files(again) == {path.name for path in again.iterdir()} | {"__pycache__"}
-    assert all(path.read_bytes() == (folder / path.name).read_bytes() for path in again.iterdir())
+    assert files.own_files(again) == {path.name for path in again.iterdir()}
+    assert all(path.read_bytes() == (folder / path.name).read_bytes() for path in again.glob("[!_]*"))
     assert files.own_files(tmp_path) is None
     for text in ("", "[]", '{"files": ["mine.txt"], "format": 1}'):
         (tmp_path / "manifest.json").write_text(text)

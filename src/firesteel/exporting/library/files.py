@@ -11,7 +11,9 @@ from __future__ import annotations
 
 import hashlib
 import json
+import py_compile
 import re
+import sys
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
@@ -68,8 +70,16 @@ def write(program: ExportedProgram, folder: Path, name: str) -> None:
     (folder / library).write_bytes(container.write(linking.link(program, identity)))
     for suffix, template in container.templates.items():
         (folder / f"{prefix}{suffix}").write_bytes(_render(template, manifest).encode("ascii"))
-    (folder / PYTHON_FILE).write_bytes((TEMPLATES / "package.py").read_bytes())
+    _write_package(folder)
     (folder / abi.MANIFEST_FILE).write_bytes(text.encode("ascii"))
+
+
+def _write_package(folder: Path) -> None:
+    """With its bytecode for this Python. In a read-only image, each start would otherwise spend 5 ms compiling it."""
+    source, bytecode = folder / PYTHON_FILE, folder / PYTHON_CACHE / f"__init__.{sys.implementation.cache_tag}.pyc"
+    source.write_bytes((TEMPLATES / "package.py").read_bytes())
+    checked = py_compile.PycInvalidationMode.CHECKED_HASH  # which outlasts copying, as a time stamp does not
+    py_compile.compile(str(source), str(bytecode), PYTHON_FILE, doraise=True, optimize=0, invalidation_mode=checked)
 
 
 def own_files(folder: Path) -> set[str] | None:
