@@ -22,7 +22,7 @@ LOWBIT ?= build/lowbit
 .PHONY: help setup demo chat test lint test-slow test-cases test-install test-matrix test-windows bench
 .PHONY: bench-breadth bench-families bench-operators bench-serving bench-lowbit test-operators test-derivatives fuzz soak
 .PHONY: bench-export test-export-models test-export-arm test-export-windows
-.PHONY: bench-threads bench-cores test-cpython test-neon test-triton test-torchao test-gpu bench-gpu bench-torchao
+.PHONY: bench-threads bench-cores test-cpython test-arm test-triton test-torchao test-gpu bench-gpu bench-torchao
 
 help:  ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s%s\n", $$1, $$2 }' Makefile
@@ -84,7 +84,7 @@ test-install: setup  ## install from a wheel and from a git URL, and run each ou
 test-matrix:  ## run the tests on each supported Python, with several releases of torch
 	$(PYTHON) tools/matrix.py $(if $(ONLY),--only $(ONLY)) -- $(ARGS)
 
-test-export-arm: setup  ## build C programs with exports for Arm, and run them; needs what test-neon does
+test-export-arm: setup  ## build C programs with exports for Arm, and run them; needs qemu-user and gcc-aarch64-linux-gnu
 	command -v qemu-aarch64 && command -v aarch64-linux-gnu-gcc
 	$(PYTEST) tests/exporting/library -m slow -k '[arm' $(ARGS)
 
@@ -97,9 +97,8 @@ test-windows:  ## run Windows' own Python and torch under Wine; tools/wine.py sa
 	$(if $(ARGS),,$(PYTHON) tools/wine.py benchmarks/smoke.py --check 1.5)
 	$(if $(ARGS),,$(MAKE) test-export-windows)
 
-test-neon: setup  ## run the CPU's kernels as AArch64 code; needs Debian's qemu-user and gcc-aarch64-linux-gnu
-	PYTHONPATH=tests/targets/cpu $(PYTEST) -p emulated_neon tests/targets/cpu/test_cpu_kernels.py \
-		tests/targets/cpu/test_vector_math.py tests/gemm $(ARGS)
+test-arm: setup  ## run Arm's Python and torch under qemu; needs micromamba, qemu-user and gcc-aarch64-linux-gnu
+	$(BIN)/python tools/arm.py $(if $(ONLY),--only $(ONLY)) test $(ARGS)
 
 # Triton gets a folder of its own: torch imports it wherever it finds it, which would slow all else here.
 $(VENV)/.triton: | $(VENV)/.setup
