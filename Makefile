@@ -99,6 +99,7 @@ test-windows:  ## run Windows' own Python and torch under Wine; tools/wine.py sa
 
 test-arm: setup  ## run Arm's Python and torch under qemu; needs micromamba, qemu-user and gcc-aarch64-linux-gnu
 	$(BIN)/python tools/arm.py $(if $(ONLY),--only $(ONLY)) test $(ARGS)
+	$(if $(ONLY)$(ARGS),,$(MAKE) test-export-arm)
 
 # Triton gets a folder of its own: torch imports it wherever it finds it, which would slow all else here.
 $(VENV)/.triton: | $(VENV)/.setup

@@ -21,6 +21,7 @@ SIZE = Symbol("n")
 # What the executor may import from each system.
 SYSTEM_IMPORTS = {
     "linux": {"syscall", "clock_gettime", "pthread_setspecific"},
+    "macos": {"clock_gettime_nsec_np", "sched_yield", "__ulock_wait", "__ulock_wake"},
     "windows": {
         "QueryPerformanceCounter",
         "QueryPerformanceFrequency",
