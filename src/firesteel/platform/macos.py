@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import mmap
 import operator
 import os
 import struct
 from pathlib import Path
+from typing import Any
 
 from firesteel.platform.interface import OpenMP, Processor
 from firesteel.platform.posix import TORCH_EXTENSION, Posix, libc, libc_with_gil
@@ -40,7 +42,8 @@ class MacOS(Posix):
         # While this thread may write such pages, it can execute none. So one call of C takes all three steps, and
         # no signal handler, finalizer or interrupt comes between them.
         protect = libc_with_gil.pthread_jit_write_protect_np
-        list(map(operator.call, (protect, memory.write, protect), (False, code, True)))
+        steps: list[tuple[Any, Any]] = [(protect, False), (memory.write, code), (protect, True)]
+        list(itertools.starmap(operator.call, steps))
         self.flush_instruction_cache(ctypes.addressof(ctypes.c_char.from_buffer(memory)), len(memory))
         return memory
 
