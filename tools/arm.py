@@ -53,7 +53,9 @@ PROCESSORS = {
 }
 # Each has a processor, or None for this one, then pytest's plugins, and the tests.
 WHOLE_PATH = "tests/platform/test_arm.py"
+KERNELS = "tests/gemm", "tests/targets/cpu/test_cpu_kernels.py", "tests/targets/cpu/test_vector_math.py"
 PARTS = {
+    "kernels": (None, ["emulated_neon"], KERNELS),
     "macos-files": (None, [], ["tests/platform/test_macos.py"]),
     "macos": ("neoverse-v2-16k", ["emulated_macos"], [WHOLE_PATH]),
     "armv8.0": ("cortex-a72-64k", [], [WHOLE_PATH]),
@@ -205,7 +207,9 @@ def main() -> None:
         sys.exit(f"Running Arm's Python needs {' and '.join(missing)} on PATH. See `python tools/arm.py --help`.")
     HOME.mkdir(parents=True, exist_ok=True)
     once(linux)
-    os.environ["PYTHONPATH"] = os.pathsep.join(str(CHECKOUT / each) for each in ("src", "tests/platform"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        str(CHECKOUT / each) for each in ("src", "tests/platform", "tests/targets/cpu")
+    )
     run(sys.executable, "-m", "compileall", "-q", CHECKOUT / "src")
     if options.action == "python":
         sys.exit(subprocess.run([python_on("neoverse-v2"), *options.arguments]).returncode)

@@ -142,12 +142,13 @@ def test_the_real_system_exports_all_that_is_imported(everything, macos):
 def test_no_call_of_c_meets_the_differences_of_apples_convention(everything):
     """They concern narrow integers, the ninth argument on, and variadic functions."""
     headers = "".join(each.read_text(errors="replace") for each in Path(FILES, "include").rglob("*.h"))
-    headers = re.sub(r"#\s*define \w+", "", headers)
+    headers = re.sub(r"#\s*define (.*\\\n)*.*", "", headers)
     variadic = set(re.findall(r"\b(\w+)\s*\([^();{}]*\.\.\.\s*\)", headers)) | {"__kmpc_fork_call"}
     assert {"PyErr_Format", "syscall"} <= variadic
     for name, text in c_declarations(everything).items():
         assert not re.search(r"\bi(1|8|16)\b", text) and text.count(",") < 8, text
-        assert ("..." in text) == (name in variadic), text
+        has_only_its_format = name == "Py_BuildValue" and "," not in text
+        assert ("..." in text) == (name in variadic) or has_only_its_format, text
 
 
 @with_its_files

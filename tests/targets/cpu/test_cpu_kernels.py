@@ -1,5 +1,7 @@
 """Loop kernels against eager, on each instruction set, with every input against a fence."""
 
+import platform
+
 import pytest
 import torch
 from cpu_harness import assert_native_equals_eager, load, lowered, machines_to_try
@@ -130,6 +132,8 @@ def test_addresses_past_two_to_the_31(dynamic):
     memory = torch.empty(2**32 + 99, dtype=torch.uint8)  # only the pages that are touched exist
     x = memory.as_strided((9, 40), (2**29, 1)).copy_(sample(9, 40, dtype=torch.uint8))
     small, others = x.clone(), (indices(9, 12), indices(9, 3, 40))
+    if machines.host().name == "neon" and platform.machine() == "x86_64":
+        pytest.skip("the emulator would be sent a copy of all that memory")
     firesteel.reset()
     found = firesteel.compile(function, dynamic=dynamic, fullgraph=True, verify="never")(x, *others)
     torch.testing.assert_close((found, x), (function(small, *others), small), rtol=0, atol=0)
