@@ -77,6 +77,14 @@ def test_this_build_is_matched_where_it_draws_with_the_twister(fills):
     assert fills[-1] == 100
 
 
+@pytest.mark.skipif(not AtenBuild.current().has_vector_box_muller, reason="ATen draws with the C library")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])  # in which few elements show another rounding
+def test_this_builds_box_muller_is_matched(dtype, fills):
+    function = lambda: torch.empty(100_000, dtype=dtype).normal_(1, 2)
+    assert_eagers(firesteel.compile(function, verify="never"), function)
+    assert fills[-1] == 100_000
+
+
 def test_any_count_from_any_place_in_the_stream():
     function = lambda x: (torch.randn_like(x), F.dropout(x, 0.5), torch.rand_like(x))
     fast = firesteel.compile(function, fullgraph=True, dynamic=True)
@@ -151,7 +159,7 @@ def test_a_draw_has_eagers_strides_which_decide_the_order_of_the_next():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_self_check_sees_another_rounding_through_16_bits(dtype, monkeypatch):
     current = AtenBuild.current
-    otherwise = lambda is_x86: current(is_x86)._replace(fuses_multiply_add=not current(is_x86).fuses_multiply_add)
+    otherwise = lambda: current()._replace(fuses_multiply_add=not current().fuses_multiply_add)
     monkeypatch.setattr(AtenBuild, "current", otherwise)
     monkeypatch.setattr(sampling, "_verdicts", {})
     firesteel.compile(lambda: torch.rand(123, dtype=dtype), fullgraph=True)()

@@ -99,6 +99,17 @@ def draw(
     return kind.in_aten(out, a, b, source)
 
 
+def aten_fuses_multiply_add() -> bool:
+    """Whether torch's compiler has contracted the arithmetic of its samplers, as GCC does and MSVC does not."""
+    with bypassing_modes():
+        fraction, scaled = (
+            torch.empty(1, dtype=torch.float32, device=CPU).uniform_(*bounds, generator=Generator().manual_seed(0))
+            for bounds in ((0, 1), _CANCELLING)
+        )
+        low, high = torch.tensor(_CANCELLING, dtype=torch.float32, device=CPU)
+        return not torch.equal(scaled, fraction * (high - low) + low)
+
+
 def _matches_aten(sampler: Sampler, distribution: str, dtype: torch.dtype) -> bool:
     """Draw both ways from private generators, and compare the bits and the states."""
     with bypassing_modes():

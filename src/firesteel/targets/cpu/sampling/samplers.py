@@ -31,7 +31,7 @@ def attach_samplers(program: ir.Program, module: Module) -> ir.Program:
             key = step.args[0], step.args[1]
         else:
             return step
-        if not AtenBuild.current(module.machine.is_x86).is_worth_a_sampler(*key):
+        if not AtenBuild.current().is_worth_a_sampler(*key):
             return step
         if key not in module.subroutines:
             module.subroutines[key] = emit_sampler(module, *key)
@@ -46,7 +46,7 @@ def emit_sampler(module: Module, distribution: str, dtype: torch.dtype) -> str:
     mutex, engine, out = map(b.pointer_parameter, (torch.uint8, torch.uint8, dtype))
     count = b.parameter()
     parameters = torch.int64 if DISTRIBUTIONS[distribution].has_integer_parameters else torch.float64
-    request = Request(dtype, b.parameter(parameters), b.parameter(parameters), AtenBuild.current(b.machine.is_x86))
+    request = Request(dtype, b.parameter(parameters), b.parameter(parameters), AtenBuild.current())
     method = METHODS[distribution]
     lock, unlock = current_platform().mutex_functions
 

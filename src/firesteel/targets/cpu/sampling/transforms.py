@@ -13,6 +13,7 @@ import torch
 
 from firesteel.llvm import vector_math
 from firesteel.llvm.ssa import SSAValue
+from firesteel.runtime.ops.sampling import aten_fuses_multiply_add
 
 GROUP = 16  # Box-Muller pairs each of the first 8 numbers of a group with one of the last 8
 _DIGITS = {torch.float32: 24, torch.float64: 53}
@@ -27,9 +28,12 @@ class AtenBuild(NamedTuple):
     excludes_upper_bound: bool  # where a uniform number rounds to it
 
     @staticmethod
-    def current(is_x86: bool) -> AtenBuild:
+    def current() -> AtenBuild:
         has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        return AtenBuild(has_avx or not is_x86, has_avx, not torch.__version__.startswith("2.11."))
+        return AtenBuild(aten_fuses_multiply_add(), has_avx, not torch.__version__.startswith("2.11."))
+
+    def multiply_add(self, x: SSAValue, y: SSAValue | float, z: SSAValue | float) -> SSAValue:
+        return x.builder.fma(x, y, z) if self.fuses_multiply_add else x * y + z
 
     def is_worth_a_sampler(self, distribution: str, dtype: torch.dtype) -> bool:
         """The scalar Box-Muller spends its time in the C library, whose bits only that has."""
@@ -70,7 +74,7 @@ def _fraction(words: SSAValue, dtype: torch.dtype) -> SSAValue:
 def _uniform(request: Request, words: SSAValue) -> SSAValue:
     b, dtype, wide = words.builder, request.dtype, _computed_in(request.dtype)
     low, high, fraction = request.a.to(wide), request.b.to(wide), _fraction(words, wide)
-    value = b.fma(fraction, high - low, low) if request.build.fuses_multiply_add else fraction * (high - low) + low
+    value = request.build.multiply_add(fraction, high - low, low)
     if not request.build.excludes_upper_bound:
         return value
     return b.select(value.to(dtype).to(wide).eq(high.to(dtype).to(wide)), low, value)
@@ -108,8 +112,9 @@ def _normal(request: Request, words: SSAValue) -> SSAValue:
     firsts = [lane for lane in range(fractions.lanes) if lane % GROUP < half]
     seconds = [lane + half for lane in firsts]
     u, v = 1.0 - b.shuffle(fractions, fractions, firsts), b.shuffle(fractions, fractions, seconds)
-    radius, mean, std = b.elementwise("sqrt", _cephes_log(u) * -2.0), request.a.to(wide), request.b.to(wide)
-    cosines, sines = (b.fma(radius * side, std, mean) for side in _cephes_cos_sin(v * math.tau))
+    radius = b.elementwise("sqrt", _cephes_log(u, request.build) * -2.0)
+    mean, std = request.a.to(wide), request.b.to(wide)
+    cosines, sines = (b.fma(radius * side, std, mean) for side in _cephes_cos_sin(v * math.tau, request.build))
     return b.shuffle(cosines, sines, [(firsts + seconds).index(lane) for lane in range(fractions.lanes)])
 
 
@@ -123,33 +128,33 @@ _SIN = -1.9515295891e-4, 8.3321608736e-3, -1.6666654611e-1
 _QUARTER_PI = 0.78515625, 2.4187564849853515625e-4, 3.77489497744594108e-8
 
 
-def _polynomial(x: SSAValue, coefficients: tuple[float, ...]) -> SSAValue:
+def _polynomial(x: SSAValue, coefficients: tuple[float, ...], build: AtenBuild) -> SSAValue:
     total = x.builder.value(coefficients[0], x.dtype)
     for coefficient in coefficients[1:]:
-        total = x.builder.fma(total, x, coefficient)
+        total = build.multiply_add(total, x, coefficient)
     return total
 
 
-def _cephes_log(x: SSAValue) -> SSAValue:
+def _cephes_log(x: SSAValue, build: AtenBuild) -> SSAValue:
     """For a positive normal number, as a power of two times a mantissa between the square roots of 1/2 and 2."""
-    b, least = x.builder, x.builder.value(math.sqrt(0.5), torch.float32).view(torch.int32)
+    madd, least = build.multiply_add, x.builder.value(math.sqrt(0.5), torch.float32).view(torch.int32)
     power = (x.view(torch.int32) - least) >> 23
     exponent, m = power.to(torch.float32), (x.view(torch.int32) - (power << 23)).view(torch.float32) - 1.0
     square = m * m
-    rest = b.fma(square, -0.5, b.fma(_polynomial(m, _LOG) * m, square, exponent * _LN2_LOW))
-    return b.fma(exponent, _LN2_HIGH, m + rest)
+    rest = madd(square, -0.5, madd(_polynomial(m, _LOG, build) * m, square, exponent * _LN2_LOW))
+    return madd(exponent, _LN2_HIGH, m + rest)
 
 
-def _cephes_cos_sin(angle: SSAValue) -> list[SSAValue]:
+def _cephes_cos_sin(angle: SSAValue, build: AtenBuild) -> list[SSAValue]:
     """For an angle of up to one turn."""
-    b = angle.builder
+    b, madd = angle.builder, build.multiply_add
     truncated = b.pure(torch.int32, angle.lanes, f"fptosi {angle * (4 / math.pi)} to <{angle.lanes} x i32>", angle)
     octant, x = (truncated + 1) & ~1, angle
     for part in _QUARTER_PI:
-        x = b.fma(octant.to(torch.float32), -part, x)
+        x = madd(octant.to(torch.float32), -part, x)
     square = x * x
-    cosine = b.fma(_polynomial(square, _COS) * square, square, square * -0.5) + 1.0
-    sine = b.fma(_polynomial(square, _SIN) * square, x, x)
+    cosine = madd(_polynomial(square, _COS, build) * square, square, square * -0.5) + 1.0
+    sine = madd(_polynomial(square, _SIN, build) * square, x, x)
     is_swapped = (octant & 2).ne(0)
 
     def signed(value: SSAValue, eighths: SSAValue) -> SSAValue:
