@@ -264,6 +264,7 @@ def test_a_method_in_a_checkpoint_runs_compiled(translator):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_method_may_script_a_submodule():
     fast = Graphs().compile(model := Translator())
     same(fast.run(lambda self: torch.jit.script(self.encoder))(X), model.encoder(X))

@@ -211,8 +211,11 @@ def test_a_scan_with_side_effects_is_unrolled():
 
 
 def test_wrong_arguments_raise_eagers_error():
-    with pytest.raises(RuntimeError, match="scan dimension > 0"):
+    with pytest.raises(RuntimeError) as eager:
+        recurrence(*inputs(0)())
+    with pytest.raises(eager.type) as compiled:
         firesteel.compile(recurrence)(*inputs(0)())
+    assert str(compiled.value).splitlines()[:3] == str(eager.value).splitlines()[:3]
 
 
 # Python's own loops, which become regions over a length that is marked as dynamic

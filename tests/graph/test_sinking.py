@@ -58,7 +58,8 @@ def test_gradients_pass_through_such_a_loop():
     inputs = [each.requires_grad_() for each in operands()]
     gradients = lambda scan: torch.autograd.grad(scan(*inputs).square().sum(), inputs)
     got = gradients(firesteel.compile(in_python, fullgraph=True))
-    torch.testing.assert_close(got, gradients(in_python), rtol=1e-3, atol=1e-3)
+    exact = gradients(lambda *given: in_python(*map(torch.Tensor.double, given)))  # eager's error varies by build
+    torch.testing.assert_close(got, exact, rtol=1e-3, atol=1e-3)
     assert firesteel.stats()["kernels"]
 
 

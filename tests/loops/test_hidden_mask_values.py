@@ -20,6 +20,8 @@ def added_after_a_fill(q, k, v, mask):
 
 @pytest.mark.parametrize("function", [causal_with_a_mask, added_after_a_fill])
 def test_above_the_diagonal(function):
+    if function is causal_with_a_mask and torch.__version__ >= "2.16":
+        pytest.skip("this torch refuses a mask beside `is_causal`")
     torch.manual_seed(0)
     operands, mask = torch.randn(3, 1, 2, 40, 16), torch.randn(40, 40)
     fast, before = firesteel.compile(function, fullgraph=True), firesteel.stats()

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import firesteel
 from firesteel.capture.interpreter import limits
@@ -36,6 +37,8 @@ def name_of(page):
 
 @pytest.mark.parametrize("page", list(filter(samples, USER_PAGES)), ids=name_of)
 def test_the_samples_run(page, tmp_path, monkeypatch):
+    if page.name == "torchscript.md" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     monkeypatch.chdir(tmp_path)
     firesteel.reset()
     namespace = {"__name__": "sample"}

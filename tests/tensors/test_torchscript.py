@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 import firesteel
 
+if not hasattr(torch.jit, "script"):
+    pytest.skip("this torch has no TorchScript", allow_module_level=True)
+
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,10 +20,19 @@ from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require,
 from firesteel.loops.lower.stages import Lazy
 from firesteel.loops.lower.term_math import clamp, erf, exp, expm1, fma, larger, log1p, sigmoid, smaller, tanh
 from firesteel.loops.lower.terms import Operand, Term, TermFunction, constant, where, widened
+from firesteel.torch_api.dispatch_modes import real_tensors
 
 ATEN_VECTORIZES_FROM = 16  # elements; eager takes a scalar loop for fewer
 NOT_INVERTIBLE = "it works from the result, with a slope or an alpha that may be negative"
 _GELU_SLOPE, _GELU_CUBE = math.sqrt(2 / math.pi), 0.044715
+
+
+@functools.cache
+def _has_scalar_answers() -> bool:
+    """Whether ATen's scalar loops treat a NaN in their own way. In torch 2.16 they follow the vector loops."""
+    with real_tensors():
+        nan = torch.full([1], math.nan, dtype=torch.float32, device="cpu")
+        return bool(aten.hardtanh_backward(torch.ones_like(nan), nan, 0, 1))
 
 
 def activation(
@@ -50,7 +60,9 @@ def activation(
 
             settings = [setting(arg) for arg in args if not isinstance(arg, Lazy)]
             named = {name: setting(value) for name, value in kwargs.items()}
-            named |= {"in_vectors": cx.on_the_cpu and cx.count(cx.sizes) >= ATEN_VECTORIZES_FROM} if by_loop else {}
+            if by_loop:
+                is_long = cx.count(cx.sizes) >= ATEN_VECTORIZES_FROM
+                named["in_vectors"] = cx.on_the_cpu and (is_long or not _has_scalar_answers())
             return elementwise(cx, lambda *elements: function(*elements, *settings, **named), *tensors)
 
         lowers(*aten_ops(names), any_sizes=True)(rule)
