@@ -13,6 +13,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -206,17 +207,20 @@ def steady(folder: Path, names: list[str], seconds: float = 12.0) -> bool:
         spec = importlib.util.spec_from_file_location(name, folder / name / "__init__.py")
         assert spec and spec.loader
         spec.loader.exec_module(package := importlib.util.module_from_spec(spec))
-        loaded = package.load(threads=torch.get_num_threads())
-        compiled = firesteel.compile(subject.model, freeze=True, verify="never")
-        inputs = subject.calls[0]
+        loaded = package.load(threads=torch.get_num_threads(), instruction_set=os.environ.get("FIRESTEEL_CPU"))
+        compiled = firesteel.compile(subject.model, freeze=True, verify="never", **subject.options)
+        fixed = subject.fixed()
+        inputs = subject.calls[-1 if fixed else 0]
         arrays = {key: each.numpy() for key, each in inputs.items()}
-        sides = {"compile": lambda: compiled(**inputs), "export": lambda: loaded.run(**arrays)}  # noqa: B023
+        sides = {"compile": lambda: compiled(**inputs, **fixed), "export": lambda: loaded.run(**arrays)}  # noqa: B023
         times: dict[str, list[float]] = {side: [] for side in sides}
         for run in sides.values():
-            run()
+            run(), run()
         end = time.perf_counter() + seconds
         while time.perf_counter() < end:
             for side, run in sides.items():
+                if fixed:  # each block decodes from an empty cache
+                    fixed["past_key_values"].reset(), loaded.state.reset()
                 times[side].append(_block(run))
         ratio = statistics.median(ours / theirs for theirs, ours in zip(*times.values()))
         medians = {side: round(statistics.median(each) * 1e3, 2) for side, each in times.items()}

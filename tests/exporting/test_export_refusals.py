@@ -56,7 +56,7 @@ def test_one_error_lists_every_cause_and_the_model_is_unchanged(tmp_path, capfd)
         "self.drop(x)": "draws random numbers",
         "self.seen.append(x)": "changes a Python object",
         'print("shown")': "print",
-        "x[x > 0]": "has no native code",
+        "x[x > 0]": "depends on data",
     }
     for line, reason in causes.items():
         assert any(line in each and reason in each.partition("\n")[0] for each in text.split("\n\n")), (line, text)

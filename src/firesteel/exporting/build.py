@@ -82,7 +82,8 @@ def _error(name: str, causes: Iterable[Break]) -> ExportError:
     """A cause that recurs at one line, as in each layer, is listed once."""
     distinct: dict[object, Break] = {}
     for cause in causes:
-        distinct.setdefault((cause.reason, line_of(cause.stack) if cause.stack else None), cause)
+        hint = cause.hint.replace(", or accept the split", "")  # which `compile` can
+        distinct.setdefault((cause.reason, line_of(cause.stack) if cause.stack else None), cause._replace(hint=hint))
     entries = [
         "\n".join(
             filter(None, [f"{number}. {why[0].upper()}{why[1:]}.", format_stack(stack), hint and f"  Hint: {hint}"])

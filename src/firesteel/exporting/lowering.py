@@ -108,6 +108,8 @@ def _left_to_python(program: ir.Program, journal: Journal) -> list[Break]:
         named = [each for each in here if each.operator in map(str, operands)]
         if (is_seeded and "attention" not in name) or getattr(call.target, "__module__", None) == sampling.__name__:
             causes.append(Break(*_DRAWS, stack))
+        elif call.measures:
+            causes.append(Break(f"the size of what {call.target} gives depends on data", "Use `torch.where`.", stack))
         elif here:
             causes += [
                 Break(f"the operator {each.operator} has no native code: {each.reason}", "", stack)

@@ -47,10 +47,8 @@ def summarize(folder: Path, target: str, built: Built, checked: Checked | str) -
     if isinstance(checked, str):
         lines.append(f"It was not run, since {checked}.")
     else:
-        verdict = (
-            "agrees with eager" if checked.distance is None else f"has floats within {checked.distance:.1%} of eager's"
-        )
-        lines.append(f"Its code for {' and '.join(verified)} {verdict} in {len(checked.trials)} trial(s).")
+        verdict = "agrees with eager" if checked.distance is None else f"is within {checked.distance:.1%} of eager"
+        lines.append(f"Its code for {' and '.join(verified)} {verdict} at each size that was tried.")
         lines += [
             f"Its code for {each} was not run, since this processor lacks that."
             for each in names
