@@ -31,12 +31,12 @@ TESTED: dict[Shortcut, dict[str, tuple[str, ...]]] = {
     Shortcut.GUARD_SNAPSHOTS: {"python": _PYTHONS, "torch": _TORCHES},
     Shortcut.LRU_CACHES: {"python": _PYTHONS},
     Shortcut.TENSOR_LAYOUT: {"python": _PYTHONS, "torch": _TORCHES},
-    Shortcut.RECYCLING: {"python": _PYTHONS, "torch": ("2.11", "2.13", "2.14")},
+    Shortcut.RECYCLING: {"python": _PYTHONS, "torch": _TORCHES},
     Shortcut.LIGHT_FAKES: {"torch": _TORCHES},
     Shortcut.PARALLEL_LLVM: {"llvmlite": ("0.50",)},
-    Shortcut.SAMPLERS: {"torch": ("2.13",)},
-    Shortcut.ONE_ROW: {"torch": ("2.13",)},
-    Shortcut.DIVIDED_SIZES: {"torch": ("2.13",)},
+    Shortcut.SAMPLERS: {"torch": _TORCHES},
+    Shortcut.ONE_ROW: {"torch": _TORCHES},
+    Shortcut.DIVIDED_SIZES: {"torch": _TORCHES},
 }
 
 
