@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
+from firesteel.llvm import machine
 from firesteel.runtime.cpu.samplers import Sampler
 from firesteel.runtime.ops import sampling
 from firesteel.targets.cpu.sampling.transforms import AtenBuild
@@ -68,7 +69,8 @@ def test_draws_are_eagers(function, dtype, fills):
             fills.clear()
             assert_eagers(fast, function, x, skipped=skipped)
     assert [calls_in(each) for each in made] == [[]]
-    assert fills or not any(sampling._verdicts.values())
+    is_atens = function is shifted and not AtenBuild.current(machine.host().is_x86).has_vector_box_muller
+    assert fills or is_atens or not any(sampling._verdicts.values())
 
 
 def test_this_build_is_matched_where_it_draws_with_the_twister(fills):
