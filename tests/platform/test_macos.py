@@ -129,7 +129,7 @@ def c_declarations(module):
 @with_its_files
 def test_the_real_system_exports_all_that_is_imported(everything, macos):
     image = codegen.machine_code(everything)
-    assert {"__ulock_wait", "__kmpc_fork_call", "PyErr_Fetch", "sinhf", "fmod", "log1p"} <= set(image.imports)
+    assert {"__ulock_wait", "__kmpc_fork_call", "PyErr_Fetch", "sinh", "fmod", "log1p"} <= set(image.imports)
     sources = "".join(Path(macos.__file__).with_name(name).read_text() for name in ("macos.py", "posix.py"))
     called = re.findall(r"\blibc(?:_with_gil)?\.(\w+)", sources)
     by_ctypes = {*called, "PyCFunction_NewEx", "_PyObject_GetDictPtr"}
