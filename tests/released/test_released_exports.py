@@ -42,7 +42,7 @@ def test_it_is_described(version, target):
 def test_it_runs(folder, package):
     """Today's package can drive the stored library only while the C API's structs, numbers and names are the same."""
     if package == "today's":
-        shutil.copyfile(files.TEMPLATES / "package.py", folder / "__init__.py")
+        files.write_package(folder, json.loads((folder / "manifest.json").read_text()))
     tally, eager = runpy.run_path(str(folder / "__init__.py")), Tally()
     model = tally["load"]()
     assert [port["name"] for port in tally["manifest"]["outputs"]] == ["rows", "so_far"]

@@ -189,7 +189,6 @@ def test_a_folder_that_is_exported_anew_is_imported_anew(tmp_path):
         (lambda text: text[:100], ValueError, "manifest.json is damaged"),
         (lambda text: "[]", ValueError, "manifest.json is damaged"),
         (lambda text: text.replace('"id": "', '"id": "0'), ValueError, "belongs to another export"),
-        (lambda text: text.replace('"target": "', '"target": "x'), OSError, "was exported for x"),
     ],
 )
 def test_a_bad_manifest_is_refused(folder, tmp_path, change, error, text):
@@ -197,6 +196,48 @@ def test_a_bad_manifest_is_refused(folder, tmp_path, change, error, text):
     manifest.write_text(change(manifest.read_text()))
     with pytest.raises(error, match=text):
         imported(manifest.parent)
+
+
+def test_a_manifest_may_be_reformatted_and_annotated(folder, tmp_path):
+    manifest = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile) / "manifest.json"
+    manifest.write_text(json.dumps({"licence": "MIT", **json.loads(manifest.read_text())}))
+    assert imported(manifest.parent).run(*GOOD)[0][0, 0] == 14
+
+
+@pytest.mark.parametrize(
+    "changes, error, text",
+    [({"target": "x"}, OSError, "was exported for x"), ({"id": "0" * 32}, ValueError, "belongs to another export")],
+)
+def test_a_package_refuses_another_target_and_another_library(folder, lookup, tmp_path, changes, error, text):
+    copied = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
+    files.write_package(copied, lookup.manifest | changes)
+    with pytest.raises(error, match=text):
+        imported(copied)
+
+
+@pytest.mark.parametrize("damage", ["none", "before the import", "after the import"])
+def test_the_check_beside_numpys_import_spares_only_the_first_load_of_sound_weights(folder, tmp_path, damage):
+    program = f"""
+import sys
+def damage_if(now):
+    if now == {damage!r}:
+        with open("lookup/weights.safetensors", "r+b") as file:
+            file.seek(-1, 2), file.write(b"!")
+damage_if("before the import")
+import lookup
+assert "json" not in sys.modules
+damage_if("after the import")
+load = lookup._load
+lookup._load = lambda options: print(options.trust_weights) or load(options)
+try:
+    lookup.load(), lookup.load()
+except ValueError as error:
+    print(str(error).split(": ")[-1])
+"""
+    os.utime(shutil.copytree(folder, tmp_path / "lookup") / "weights.safetensors", (0, 0))
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert not done.stderr
+    assert done.stdout.splitlines() == (["1", "0"] if damage == "none" else ["0", "its checksum is wrong"])
 
 
 @pytest.mark.linux
@@ -266,7 +307,7 @@ def test_bfloat16_is_rounded_as_torch_does(tmp_path):
     np.testing.assert_array_equal(state.tensors()["half"], values.bfloat16().float().numpy(), strict=True)
 
 
-NASTY = '*/ int x = ??/\n/* {} %s %n {{ 7*7 }} """ \\ é\0\ud800\x01'
+NASTY = '*/ int x = ??/\n/* {} %s %n {{ 7*7 }} """ \\ \U0001f525 é\0\ud800\x01'
 
 
 def test_the_users_names_stay_text(tmp_path):
@@ -308,7 +349,7 @@ def test_a_copy_starts_from_bytecode_until_its_source_is_edited(folder, tmp_path
 
 def test_the_package_and_the_header_agree_with_the_library(lookup, folder):
     assert lookup._DTYPES == tuple(map(abi.dtype_name, abi.DTYPES)) and len(lookup._ERRORS) == max(abi.Status)
-    assert (lookup._FORMAT, lookup._MAX_RANK, list(lookup._SIGNATURES)) == (abi.FORMAT, abi.MAX_RANK, list(linking.API))
+    assert (lookup._MAX_RANK, list(lookup._SIGNATURES)) == (abi.MAX_RANK, list(linking.API))
     assert all(f"lookup_{name}(" in (folder / "lookup.h").read_text() for name in linking.API)
     assert lookup.manifest == json.loads((folder / "manifest.json").read_text())
 

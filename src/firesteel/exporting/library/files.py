@@ -4,13 +4,14 @@ manifest.json          what the folder holds, and the version of its format
 weights.safetensors    `weights.py`
 libNAME.so, NAME.dll   `linking.py`, and then one of `containers/`
 NAME.h, NAME.def       for C, and for Microsoft's linker
-__init__.py            the same for every export: it reads the names from the manifest
+__init__.py            the same for every export, but for its copy of the manifest
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
+import pprint
 import py_compile
 import re
 import sys
@@ -31,6 +32,7 @@ from firesteel.version import VERSION
 TEMPLATES = Path(__file__).with_name("templates")
 KIND = "firesteel export"
 PYTHON_FILE, PYTHON_CACHE = "__init__.py", "__pycache__"
+MANIFEST_LINE = "manifest: dict[str, Any] = {}\n"  # in the package's template
 LONGEST_PREFIX = 64
 
 
@@ -70,14 +72,15 @@ def write(program: ExportedProgram, folder: Path, name: str) -> None:
     (folder / library).write_bytes(container.write(linking.link(program, identity)))
     for suffix, template in container.templates.items():
         (folder / f"{prefix}{suffix}").write_bytes(_render(template, manifest).encode("ascii"))
-    _write_package(folder)
+    write_package(folder, manifest)
     (folder / abi.MANIFEST_FILE).write_bytes(text.encode("ascii"))
 
 
-def _write_package(folder: Path) -> None:
+def write_package(folder: Path, manifest: dict[str, Any]) -> None:
     """With its bytecode for this Python. In a read-only image, each start would otherwise spend 5 ms compiling it."""
     source, bytecode = folder / PYTHON_FILE, folder / PYTHON_CACHE / f"__init__.{sys.implementation.cache_tag}.pyc"
-    source.write_bytes((TEMPLATES / "package.py").read_bytes())
+    head, _, tail = (TEMPLATES / "package.py").read_text("ascii").partition(MANIFEST_LINE.format({}))
+    source.write_bytes((head + MANIFEST_LINE.format(pprint.pformat(manifest, sort_dicts=False)) + tail).encode())
     checked = py_compile.PycInvalidationMode.CHECKED_HASH  # which outlasts copying, as a time stamp does not
     py_compile.compile(str(source), str(bytecode), PYTHON_FILE, doraise=True, optimize=0, invalidation_mode=checked)
 

@@ -86,6 +86,7 @@ def _descriptor(
         return constants.add_words([word for struct in structs for word in struct])
 
     def port_words(port: Port) -> list[abi.Word]:
+        assert len(port.sizes) <= abi.MAX_RANK, port
         ranges = [_range(program, size) for size in port.sizes] + [(0, 0)] * (abi.MAX_RANK - len(port.sizes))
         least, most = zip(*ranges)
         return [*abi.Port(text(port.name), abi.DTYPE_CODES[port.dtype], len(port.sizes)), *least, *most]
