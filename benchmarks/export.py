@@ -43,15 +43,20 @@ for call in range(int(count)):
 """
 # Each prints its peak memory in KiB once it has the first result.
 _FIRST_RESULT = """
-import sys, numpy
+import sys
+sys.path.insert(0, sys.argv[1])
+import {}
 inputs = dict(input_ids=numpy.arange(1000, 1032)[None], attention_mask=numpy.ones((1, 32), numpy.int64))
 {}
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")), flush=True)
 """
-STARTS = {
-    "NumPy alone": "",
-    "export": "sys.path.insert(0, sys.argv[1]); import minilm; minilm.run(**inputs)",
-    "ONNX Runtime": "import onnxruntime; onnxruntime.InferenceSession(sys.argv[1] + '/minilm.onnx').run(None, inputs)",
+_SESSION = "onnxruntime.InferenceSession(sys.argv[1] + '/minilm.onnx').run(None, inputs)"
+STARTS = {  # by what they import, in order
+    "numpy": "",
+    "minilm, numpy": "minilm.run(**inputs)",
+    "numpy, minilm": "minilm.run(**inputs)",
+    "onnxruntime, numpy": _SESSION,
+    "numpy, onnxruntime": _SESSION,
 }
 
 
@@ -173,12 +178,13 @@ def start(folder: Path, names: list[str], rounds: int = 15) -> bool:
     for _ in range(rounds + 1):  # the first round fills the page cache
         for name, code in STARTS.items():
             began = time.perf_counter()
-            with subprocess.Popen([sys.executable, "-c", _FIRST_RESULT.format(code), folder], stdout=-1) as child:
+            command = sys.executable, "-c", _FIRST_RESULT.format(name, code), folder
+            with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
                 peak = int(child.stdout.readline())  # type: ignore[union-attr]
                 samples[name].append((time.perf_counter() - began, peak / 1024))
     for name, pairs in samples.items():
         seconds, peak = map(statistics.median, zip(*pairs[1:]))
-        print(f"{name:14} {seconds * 1e3:6.0f} ms {peak:6.0f} MiB")
+        print(f"import {name:18} {seconds * 1e3:6.0f} ms {peak:6.0f} MiB")
     return True
 
 

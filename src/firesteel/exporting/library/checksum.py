@@ -20,7 +20,8 @@ KEY_STEP = 0x9E3779B97F4A7C15 - 2**64  # the golden ratio
 LOW_HALF = 0xFFFFFFFF
 LANES = 8  # the file is whole vectors
 CHUNK_WORDS = (2 << 20) // WORD
-AHEAD_WORDS = 512  # the hardware's own prefetching stops at each page, and gives half the speed
+STREAMS = 4  # parts of a chunk that are read side by side, which keeps more misses in flight
+AHEAD_WORDS = 256  # the hardware's own prefetching stops at each page
 CHUNKS_FOR_A_THREAD = 2
 JOB = ("words", "count", "next", "sum")
 
@@ -48,11 +49,18 @@ def _sum_chunks(b: IRBuilder) -> None:
         start.value = b.atomic_add(job.address("next"), CHUNK_WORDS)
         return start.value < count
 
-    with b.repeat_while(claim):
-        key = b.variable((b.iota(LANES) + (start.value + 1)) * KEY_STEP)
-        with b.loop(start.value, b.min(start.value + CHUNK_WORDS, count), LANES) as at:
-            b.prefetch(words + (at + AHEAD_WORDS))
-            x = b.load(words + at, LANES) ^ key.value
-            total.value += x + (x & LOW_HALF) * (x >> 32 & LOW_HALF)
+    def add(first: SSAValue, length: SSAValue, streams: int) -> None:
+        key = b.variable((b.iota(LANES) + (first + 1)) * KEY_STEP)
+        with b.loop(first, first + length, LANES) as at:
+            for offset in (length * stream for stream in range(streams)):
+                b.prefetch(words + (at + offset + AHEAD_WORDS))
+                x = b.load(words + (at + offset), LANES) ^ (key.value + offset * KEY_STEP)
+                total.value += x + (x & LOW_HALF) * (x >> 32 & LOW_HALF)
             key.value += KEY_STEP * LANES
+
+    with b.repeat_while(claim):
+        size = b.min(count - start.value, CHUNK_WORDS)
+        part = size // (STREAMS * LANES) * LANES
+        add(start.value, part, STREAMS)
+        add(start.value + STREAMS * part, size - STREAMS * part, 1)
     b.atomic_add(job.address("sum"), b.fold(total.value, lambda left, right: left + right))
