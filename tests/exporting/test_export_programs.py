@@ -79,6 +79,7 @@ PROGRAMS = {
     "complex numbers inside": rotated,
     "what only speed leaves to ATen": lambda x: torch.isin((x * 9).long(), torch.arange(0, 9000, 3)),
     "a window with many taps": lambda x: F.conv1d(x.repeat(1, 300)[None], WINDOW, None, 90, 20, 2),
+    "a distribution": lambda x: torch.distributions.Normal(x, x.abs() + 1).log_prob(TABLE),
     "a sort": lambda x: (*x.topk(2), x.argsort(0)),
 }
 
@@ -89,6 +90,16 @@ def test_program(export, name):
     exported = export(PROGRAMS[name], randn(5, 4))
     for shift in (-1, 1):
         exported.check(randn(5, 4) + shift)
+
+
+def test_deques_and_ints_that_outgrow_64_bits(export):
+    def model(given):
+        return collections.deque([given[0].item() * given[0].item() / 3.0 * TABLE])
+
+    exported = export(model, collections.deque([torch.tensor(3)]))
+    exported.check(torch.tensor(-(2**31)), reference=lambda x: model([x]))
+    with pytest.raises(IndexError):
+        exported.run(torch.tensor(2**33))
 
 
 # State

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import types
 
 import pytest
 import torch
+import torch.nn.utils.prune
 from export_harness import Exported, only_the_last_variant, package_in
 from torch import nn, randn
 
@@ -73,13 +75,19 @@ REFUSED = {
     "draws random": lambda x: x + torch.randn(4),
     "shares its memory": lambda x, part=SHARED[1:]: SHARED.add_(x)[1:] + part,
     "depends on data": lambda x: x.new_ones(x.argmax().item()),
+    "has a set": lambda x: (x, {x + 1}),
+    "has a generator": lambda x: (x, (x + n for n in range(2))),
+    "has a mappingproxy": lambda x: (x, types.MappingProxyType({"y": x + 1})),
+    "more than 16 dimensions": lambda x: x.view(4, *[1] * 16),
+    "remove_weight_norm": torch.nn.utils.prune.identity(nn.Linear(4, 2), "weight"),
     "complex": lambda x: torch.complex(x, x),
 }
 
 
 @pytest.mark.parametrize("reason", REFUSED)
 def test_refused(tmp_path, reason):
-    assert reason in refusal(REFUSED[reason], tmp_path, randn(4))
+    text = refusal(REFUSED[reason], tmp_path, randn(4))
+    assert reason in text and ("test_export_refusals.py" in text or not reason.startswith(("has", "Python")))
 
 
 def test_a_flag_that_is_put_back_is_no_side_effect(tmp_path):
@@ -136,10 +144,10 @@ def test_an_export_is_replaced_whole_or_not_at_all_and_keeps_the_users_files(tmp
 
     def failing_rename(source, target, rename=os.rename):
         if next(calls) == 1:
-            raise KeyboardInterrupt
+            raise PermissionError(1, "refused")
         rename(source, target)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(firesteel.ExportError, match="refused"):
         patch.setattr(os, "rename", failing_rename)
         firesteel.export(torch.neg, folder, (randn(3),), verify="never")
     assert contents(tmp_path) == before and os.listdir(tmp_path) == ["model"]

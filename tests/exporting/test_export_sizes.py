@@ -8,6 +8,7 @@ from export_harness import Exported, dynamic, only_the_last_variant
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, randn
+from torch.nn import functional as F
 
 import firesteel
 
@@ -83,11 +84,14 @@ PROGRAMS = {
     "a loop over a size": loops,
     "floats of sizes": lambda x: x * len(x) ** -0.5 + math.log(len(x)) / (len(x) + 0.5),
     "rounded sizes": lambda x: x[: math.ceil(len(x) / 3)].sum(0) + x[int(len(x) * 0.5)],
+    "a warning at one size": lambda x: x.var(0),
+    "resizing": lambda x: F.interpolate(x[None, None], scale_factor=(3, 2), mode="bicubic"),
     "a float in a branch": lambda x: x + 1 if len(x) / 4 > 2 else x - 1,
     "a size that picks a tensor": lambda x, rows=(randn(3), randn(3)): x + rows[len(x) % 2],
 }
 
 
+@pytest.mark.filterwarnings("ignore:var")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_every_size_in_the_range_is_served(export, name):
     exported = export(PROGRAMS[name], dynamic(randn(6, 3), 0, max=12))
@@ -114,7 +118,24 @@ def test_sizes_at_which_the_model_raises_are_refused_at_run_time(export):
         exported.run(randn(10))
 
 
-def test_a_convolution_has_one_case_for_all_sizes(export, caplog):
+def test_sizes_that_divide_sizes(export):
+    exported = export(lambda x: (x.view(-1, 2, 4).sum(1), *x.chunk(2)), dynamic(randn(6, 4), 0, min=2))
+    for rows in (2, 4, 30, 1000):
+        exported.check(randn(rows, 4))
+
+
+def test_a_mark_that_the_model_rules_out_is_a_warning(export):
+    with pytest.warns(firesteel.FiresteelWarning, match="input_dim1 is marked as dynamic, but the model takes only 4"):
+        export(nn.Linear(4, 2), dynamic(randn(3, 4), 1))
+
+
+def test_no_case_reads_what_another_writes_through_an_alias(export):
+    alias = (total := torch.zeros(4)).view(1, 4)
+    with pytest.raises(firesteel.ExportError, match="shares its memory"):
+        export(lambda x: x + (total.add_(1) if len(x) > 3 else alias), dynamic(randn(5, 4), 0))
+
+
+def test_a_convolution_has_one_case_for_all_sizes(export):
     model = nn.Sequential(nn.Conv2d(3, 4, 3, stride=2), nn.Conv2d(4, 2, 1))
     exported = export(model, dynamic(dynamic(randn(2, 3, 9, 9), 2, 3, min=5, max=300), 0))
     assert exported.manifest["conditions"] == []

@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import re
 import types
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ from firesteel.support.strides import flat_view
 from firesteel.torch_api.autograd import set_version, version
 
 Point = Mapping[str, int]  # a size for each dimension, by its name
+_DTYPE_NAMES = "bool, uint8, int8 to int64, bfloat16 and float16 to float64"
+_SEQUENCES = (tuple, list, deque, set, frozenset)
 
 
 class Dimension(NamedTuple):
@@ -123,7 +126,7 @@ class ExampleCall:
         shared: dict[int, tuple[Any, Any]] = {}  # what objects share stays one. A cycle leads to the original
 
         def visit(value: Any, name: str, is_held: bool, within: frozenset[int]) -> Any:
-            is_held |= not (isinstance(value, Tensor | tuple | list | Mapping) or dataclasses.is_dataclass(value))
+            is_held |= not (isinstance(value, (Tensor, Mapping, *_SEQUENCES)) or dataclasses.is_dataclass(value))
             if id(value) in within:
                 return value
             if not is_held:
@@ -158,7 +161,7 @@ def _children(value: Any) -> dict[Any, Any]:
     """Modules, functions and classes are part of the model, and not of its input."""
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, tuple | list):
+    if isinstance(value, _SEQUENCES):
         return dict(zip(getattr(value, "_fields", range(len(value))), value))
     if isinstance(value, torch.nn.Module | types.ModuleType | type) or inspect.isroutine(value):
         return {}
@@ -167,6 +170,10 @@ def _children(value: Any) -> dict[Any, Any]:
 
 
 def _with_children(value: Any, children: dict[Any, Any]) -> Any:
+    if isinstance(value, set | frozenset):
+        raise ExportError("An argument has tensors in a set, which gives them no order. Use a list.")
+    if isinstance(value, deque):
+        return deque(children.values(), value.maxlen)
     if isinstance(value, tuple | list):
         return getattr(value, "_make", type(value))(children.values())
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
@@ -186,7 +193,7 @@ def _check_tensor(name: str, tensor: Tensor) -> None:
         f"has the dtype {tensor.dtype}": tensor.dtype not in ir.DTYPES,
     }
     if fault := next((text for text, holds in faults.items() if holds), None):
-        raise ExportError(f"The argument {name!r} {fault}. An export takes plain real tensors on the CPU.")
+        raise ExportError(f"The argument {name!r} {fault}. An export takes dense CPU tensors of {_DTYPE_NAMES}.")
 
 
 def _dimensions(name: str, tensor: Tensor, names: UniqueNames) -> tuple[Dimension, ...]:

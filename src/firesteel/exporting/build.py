@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from firesteel.errors import ExportError
+from firesteel.errors import ExportError, warn
 from firesteel.exporting import variants
-from firesteel.exporting.arguments import ExampleCall, Point
+from firesteel.exporting.arguments import ExampleCall, Point, memory_of
 from firesteel.exporting.cases import Case, RefusedError, trace_case
 from firesteel.exporting.coverage import cover
 from firesteel.exporting.program import ExportedProgram
 from firesteel.exporting.signature import Signature
 from firesteel.exporting.survey import survey
 from firesteel.exporting.variants import ExportTarget, Weights
+from firesteel.guards.helpers import are_disjoint
 from firesteel.loops.ir import analysis
 from firesteel.loops.ir.target import Target
 from firesteel.options import Options
@@ -42,6 +43,7 @@ def build(name: str, call: ExampleCall, options: Options, target: ExportTarget, 
         raise _error(name, [Break("the memory that it needs depends on data", "", ())]) from None
     except synchronous(RefusedError) as refusal:
         raise _error(name, _all_causes(call, lowering, refusal)) from None
+    _warn_of_fixed_sizes(call, cases)
     sizes, conditions, states = signature.sizes, signature.conditions, signature.states
     program = ExportedProgram(
         name, sizes, conditions, signature.inputs, signature.outputs, states, weights.tensors, compiled, _checks(cases)
@@ -67,7 +69,26 @@ def _cases(call: ExampleCall, options: Options, target: Target) -> list[Case]:
     while True:
         cases = cover(call, trace)
         if all(state.isdisjoint(map(id, case.frozen)) for case in cases):
+            _require_own_memory(cases)
             return cases
+
+
+def _require_own_memory(cases: Sequence[Case]) -> None:
+    """Capture sees to this within one case. A write in one must not reach, by an alias, what another has read."""
+    written = {key: tensor for case in cases for key, tensor in case.written.items()}
+    read = {id(each): each for case in cases for each in (*case.frozen, *case.held.values())}
+    tensors = [each for each in (written | read).values() if each.numel()]
+    count = sum(each.numel() > 0 for each in written.values())
+    if count and not are_disjoint(tensors, [memory_of(each).nbytes for each in tensors], count):
+        reason = "a tensor that it writes at some sizes shares its memory with one that it uses at others"
+        raise RefusedError([Break(reason, "Take the view inside the model.", ())])
+
+
+def _warn_of_fixed_sizes(call: ExampleCall, cases: Sequence[Case]) -> None:
+    for name, size in call.example.items():
+        if all(case.domain.ranges[name] == (size, size) for case in cases):
+            place = format_stack(cases[0].domain.fixed_by.get(name, ()))
+            warn(f"{name} is marked as dynamic, but the model takes only {size} there.\n{place}".rstrip())
 
 
 def _checks(cases: Sequence[Case]) -> tuple[str, ...]:

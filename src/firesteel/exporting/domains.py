@@ -14,7 +14,7 @@ from firesteel.exporting.arguments import Dimension, Point
 from firesteel.exporting.program import Condition
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
-from firesteel.loops.lower.context import index_function
+from firesteel.loops.lower.context import MAX_EXACT_NUMERATOR, index_function, scaled_size
 from firesteel.loops.lower.rules import Declined
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.lines import Stack, line_of
@@ -40,7 +40,7 @@ _AS_IN_SYMPY: dict[object, str] = {
     max: "Max",
     operator.pow: "Pow",
 }
-_EXACT_DENOMINATOR = 1 << 20  # a float with so few bits times a size needs no rounding
+_MOST_ENUMERATED = 256  # points, at all of which a condition is tested to see if it is needed
 
 
 def compare(left: ix.Index, relation: str, right: ix.Index) -> Condition:
@@ -156,8 +156,11 @@ class DomainBuilder:
         return False
 
     def _always_holds(self, margin: ix.Index) -> bool:
-        ranged = {name: ix.Symbol(name, high - low + 1) + low for name, (low, high) in self._ranges.items()}
-        return ix.at_most(0, by_name(margin, ranged))
+        spans = {each.name: self._ranges[each.name] for each in ix.symbols_of(margin)}
+        if math.prod(high - low + 1 for low, high in spans.values()) > _MOST_ENUMERATED:
+            return ix.at_most(0, by_name(margin, {name: ix.Symbol(name, low=low) for name, (low, _) in spans.items()}))
+        points = itertools.product(*(range(low, high + 1) for low, high in spans.values()))
+        return all(value_at(margin, dict(zip(spans, point))) >= 0 for point in points)
 
     def _fix(self, term: Term, stack: Stack) -> None:
         for dimension in self._dimensions_in(term):
@@ -218,7 +221,7 @@ class DomainBuilder:
             case Applied(operator.neg, (operand,)):
                 return -self._index(operand)
             case Applied(function, args) if function in _AS_IN_SYMPY:
-                return index_function(_AS_IN_SYMPY[function], list(map(self._index, args)))
+                return self._applied(_AS_IN_SYMPY[function], list(map(self._index, args)))
             case Applied(function, (operand,)) if function in (int, operator.index, math.trunc, math.floor, math.ceil):
                 above, below = self._ratio(operand)
                 if ix.at_most(0, above) or function in (math.floor, math.ceil):
@@ -234,16 +237,25 @@ class DomainBuilder:
             return symbol_of(self._symbols[form])
         if form in self._facts.values:  # a number, or a size of something other than an input
             return self._index(self._facts.numbers.get(form, self._facts.values[form]))
-        return index_function(type(form).__name__, list(map(self._from_sympy, form.args)))
+        if (scaled := scaled_size(form, self._from_sympy)) is not None:
+            return scaled
+        return self._applied(type(form).__name__, list(map(self._from_sympy, form.args)))
+
+    def _applied(self, function: str, args: list[ix.Index]) -> ix.Index:
+        """A divisor that is positive in the traced call has to stay so."""
+        if function.endswith(("Div", "Mod")) and not ix.at_most(1, args[1]) and value_at(args[1], self._point) > 0:
+            self._conditions.append((compare(args[1], ">=", 1), ()))
+            args[1] = ix.maximum(args[1], 1)
+        return index_function(function, args)
 
     def _ratio(self, term: Term) -> tuple[ix.Index, int]:
         """Give a number as a fraction, if its float rounds to the same integers."""
         match term:
-            case Applied(operator.truediv, (above, int(below))) if 0 < below <= _EXACT_DENOMINATOR:
+            case Applied(operator.truediv, (above, int(below))) if 0 < below <= MAX_EXACT_NUMERATOR:
                 return self._index(above), below
-            case Applied(operator.mul, (float(factor), size) | (size, float(factor))) if 0 < factor < 16:
+            case Applied(operator.mul, (float(factor), size) | (size, float(factor))) if 0 < factor < math.inf:
                 above, below = factor.as_integer_ratio()
-                if below <= _EXACT_DENOMINATOR:
+                if max(above, below) <= MAX_EXACT_NUMERATOR:
                     return self._index(size) * above, below
         return self._index(term), 1
 

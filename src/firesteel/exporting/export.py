@@ -43,9 +43,12 @@ def export(
     with torch.inference_mode(False), torch.no_grad():
         example = ExampleCall(model, *call)
         built = _built(name, example, options, target, threads)
-        with staged(place) as new:
-            files.write(built.program, new, Path(os.path.abspath(folder)).name)
-            checked = checked or verify(new, example, built, options)
+        try:
+            with staged(place) as new:
+                files.write(built.program, new, Path(os.path.abspath(folder)).name)
+                checked = checked or verify(new, example, built, options)
+        except synchronous(OSError) as error:
+            raise ExportError(f"The export cannot be written to {folder}: {error.strerror or error}.") from error
     summary = summarize(Path(folder), target, built, checked)
     log("export", lambda: "\n".join([summary.text, *details(built, checked)]))
     if not summary.verified and options.verify != "never":

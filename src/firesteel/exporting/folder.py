@@ -11,6 +11,7 @@ from pathlib import Path
 
 from firesteel.errors import ExportError
 from firesteel.exporting.library.files import own_files
+from firesteel.process.shield import run_in_thread
 from firesteel.support.interrupts import suppress
 
 
@@ -20,12 +21,19 @@ def check_destination(folder: Path) -> set[str]:
         return set()
     if not folder.is_dir():
         raise ExportError(f"{folder} exists and is not a folder. Nothing was written.")
-    if Path.cwd().is_relative_to(folder):
-        raise ExportError(f"{folder} holds the working directory, so it cannot be replaced. Nothing was written.")
+    if os.path.ismount(folder) or _holds_working_directory(folder):
+        what = "is a mount point" if os.path.ismount(folder) else "holds the working directory"
+        raise ExportError(f"{folder} {what}, so it cannot be replaced. Name a folder inside it. Nothing was written.")
     present, own = set(os.listdir(folder)), own_files(folder)
     if present and own is None:
         raise ExportError(f"{folder} is not empty, and is not an export. Nothing was written.")
     return present - (own or set())
+
+
+def _holds_working_directory(folder: Path) -> bool:
+    with suppress(FileNotFoundError):  # it has been deleted
+        return Path.cwd().is_relative_to(folder)
+    return False
 
 
 @contextmanager
@@ -40,14 +48,14 @@ def staged(folder: Path) -> Iterator[Path]:
         kept = check_destination(folder)
         if clashing := sorted(kept & own_files(new)):  # type: ignore[operator]
             raise ExportError(f"{folder} has {clashing[0]!r}, which is yours, and the new export needs that name.")
-        _replace(folder, new, old, kept)
+        run_in_thread(lambda stop: _replace(folder, new, old))  # where no interrupt lands
     finally:
         shutil.rmtree(new, ignore_errors=True)
         with suppress(OSError):  # it stays if anything of the user's is still in it
             beside.rmdir()
 
 
-def _replace(folder: Path, new: Path, old: Path, kept: set[str]) -> None:
+def _replace(folder: Path, new: Path, old: Path) -> None:
     try:
         if folder.exists():
             shutil.copymode(folder, new)
@@ -57,6 +65,6 @@ def _replace(folder: Path, new: Path, old: Path, kept: set[str]) -> None:
         if old.exists() and new.exists():
             old.rename(folder)
         elif old.exists():
-            for name in kept | set(os.listdir(old)) - (own_files(old) or set()):
+            for name in set(os.listdir(old)) - (own_files(old) or set()):
                 (old / name).rename(folder / name)
             shutil.rmtree(old, ignore_errors=True)  # Windows keeps a library that is loaded

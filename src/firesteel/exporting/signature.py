@@ -12,6 +12,7 @@ from firesteel.exporting.arguments import ExampleCall, UniqueNames, memory_of
 from firesteel.exporting.cases import Case, RefusedError
 from firesteel.exporting.coverage import describe
 from firesteel.exporting.domains import Domain, all_of, any_of, by_name, compare, symbol_of
+from firesteel.exporting.library.abi import MAX_RANK
 from firesteel.exporting.program import Condition, Port, Size, State
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
@@ -57,6 +58,9 @@ class Signature:
         self._require_like_outputs()
         self.paths = list(cases[0].outputs)
         self.outputs = tuple(self._output(names.take(_name_of(path)), path) for path in self.paths)
+        for port in (*self.outputs, *(each.port for each in self.states)):
+            if len(port.sizes) > MAX_RANK:
+                raise RefusedError([Break(f"the tensor {port.name!r} has more than {MAX_RANK} dimensions", "", ())])
 
     def in_sizes(self, index: ix.Index) -> ix.Index:
         return by_name(index, self.tied)

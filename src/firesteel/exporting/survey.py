@@ -10,6 +10,7 @@ import dataclasses
 import io
 import multiprocessing
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -61,21 +62,22 @@ class _Surveyor(Compiler):
 
 def survey(call: ExampleCall, target: Target) -> Sequence[Break]:
     """Give the causes in the order in which they are found. Where a process cannot fork, there are none."""
-    if "fork" not in multiprocessing.get_all_start_methods():
+    if sys.platform == "win32":
         return []
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=_run, args=(call, target, sender))
-    causes: list[Break] = []
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of forking with threads
-        child.start()
-    sender.close()
+        if not (child := os.fork()):  # `multiprocessing` would refuse a daemon its child
+            _run(call, target, sender)
+    causes: list[Break] = []
     try:
+        sender.close()
         with receiver, suppress(EOFError):
             while receiver.poll(PATIENCE_SECONDS):
                 causes += receiver.recv()
     finally:
-        child.kill()
-        child.join()
+        with suppress(ProcessLookupError, ChildProcessError):  # the program may ignore SIGCHLD
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
     return causes
 
 

@@ -1,18 +1,20 @@
 """Traces a call to its end, and gives its graph with all else that Python would have had to do around it."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from firesteel.capture.builtins.iteration import SteppedIterators
+from firesteel.capture.bytecode.instructions import Op
 from firesteel.capture.cached_calls import FirstQuery
 from firesteel.capture.emit import side_effects
 from firesteel.capture.emit.epilogue import EpilogueWriter, SideEffect
 from firesteel.capture.interpreter import exits
 from firesteel.capture.interpreter.environment import Moment
 from firesteel.capture.interpreter.exits import RetraceState, SideExit
-from firesteel.capture.interpreter.values import Concrete, Const, Value, is_plain
+from firesteel.capture.interpreter.values import Concrete, Const, Value, is_const, is_plain
 from firesteel.capture.rolling.planner import RollingTracer
 from firesteel.capture.segments import LaterStages, TraceAttempt, until_done
 from firesteel.capture.whole.results import Path, call_for_tensors
@@ -21,13 +23,17 @@ from firesteel.guards.helpers import SCOPE, read_field, same_value
 from firesteel.guards.sources import AttrSource, CallSource, ItemSource, LiteralSource, MethodSource, Source
 from firesteel.report.journal import Break
 from firesteel.runtime.polyfills.operations import NULL
+from firesteel.runtime.polyfills.stdlib import warn_at
 from firesteel.runtime.segment import Place, Segment
 from firesteel.support.interrupts import suppress
-from firesteel.support.lines import Stack
+from firesteel.support.lines import Stack, is_in_torch
 from firesteel.torch_api.symbolic import expression
 
 _PLUMBING = ("_modules", "_parameters", "_buffers", "cell_contents")
 _SIDE_EFFECT = "it changes a Python object that outlives the call"
+_WEIGHT_HOOKS = os.path.join("torch", "nn", "utils", "")
+_REMOVE_HOOK = "Make the weight permanent first, with `remove_weight_norm`, `remove_spectral_norm` or `prune.remove`."
+_IN_PYTHON = "only Python can run this, since it reads or changes something outside the graph"
 _WARM_UP = "If only the first call does this, call the model once before exporting it."
 _KEEP_STATE = f"Keep state in a tensor that is written in place, as by `copy_`. {_WARM_UP}"
 
@@ -74,7 +80,7 @@ def capture_surveyed(
 def _reason_for(stop: SideExit) -> Break | None:
     if isinstance(stop, exits.Split):
         return None
-    return Break(stop.reason or "only Python can run this", stop.hint if stop.reason else _WARM_UP, stop.stack)
+    return Break(stop.reason or _IN_PYTHON, stop.hint if stop.reason else "Move it out of the model.", stop.stack)
 
 
 class _LocatingTracer(RollingTracer):
@@ -83,6 +89,7 @@ class _LocatingTracer(RollingTracer):
     def __init__(self, retrace: RetraceState) -> None:
         self.moments: dict[Moment, Stack] = {}
         self.assumed_at: list[Stack] = []
+        self.last_stack: Stack = ()  # of the user's last `return`
         super().__init__(retrace)
 
     def now(self) -> Moment:
@@ -90,6 +97,8 @@ class _LocatingTracer(RollingTracer):
         return moment
 
     def advance(self, floor: int = 0) -> Value | None:
+        if self.instruction.op is Op.RETURN and (stack := self.stack()) and not is_in_torch(stack[-1].file):
+            self.last_stack = stack
         result = super().advance(floor)
         if self.graph.has_inputs and (fakes := self.graph.inputs.fakes).mode.has_symbols:
             if new := len(fakes.env.guards) - len(self.assumed_at):
@@ -113,11 +122,13 @@ class _SurveyAttempt(TraceAttempt):
         idle = set(_idle_writes(self.tracer))
         for line in writer.lines:
             if isinstance(line, SideEffect) and line.moment and line.moment not in idle:
-                yield Break(_SIDE_EFFECT, _KEEP_STATE, self.tracer.moments[line.moment])
+                stack = self.tracer.moments[line.moment]
+                is_in_a_hook = any(_WEIGHT_HOOKS in each.file for each in stack)
+                yield Break(_SIDE_EFFECT, _REMOVE_HOOK if is_in_a_hook else _KEEP_STATE, stack)
 
 
 def _idle_writes(tracer: RollingTracer) -> Iterator[Moment]:
-    """Yield the writes to each place that ends up as it was, as a flag does that is set and cleared."""
+    """Yield the writes to each place that ends up as it was, as a flag does that is set and cleared, and warnings."""
 
     def is_as_before(new: Value | None, old: object) -> bool:
         if not isinstance(new, Concrete):
@@ -131,6 +142,8 @@ def _idle_writes(tracer: RollingTracer) -> Iterator[Moment]:
             old = dict(dict.items(table.real) if isinstance(table.real, dict) else table.real)
             yield from (at for key, at in zip(keys, table.moments) if is_as_before(last[key], old.get(key, NULL)))
     for write in tracer.env.writes:  # only the last one to a field is replayed
+        if is_const(write.operands[0], warn_at):
+            yield write.moment
         if type(write.target) is tuple and is_as_before(
             write.operands[-1], read_field(write.target[0].obj, write.target[1])
         ):
@@ -150,7 +163,7 @@ class _WholeAttempt(_SurveyAttempt):
             with suppress(Exception):  # the next attempt then stops here
                 stop.function()
             self.retrace.restart()
-        stop.stack = stop.stack or self.tracer.stack()
+        stop.stack = stop.stack or self.tracer.stack() or self.tracer.last_stack
         why = _reason_for(stop) or Break("a loop or a finalizer splits the graph here", "", stop.stack)
         raise NotWholeError(why, raises=isinstance(stop, exits.WillRaise)) from None
 

@@ -44,6 +44,7 @@ CHEAP = 12  # the cost up to which an element is rematerialized wherever it is n
 MAX_BODY_DEPTH = 8  # what a body of more terms is taken to have
 UNKNOWN_SIZE = 256  # what heuristics take a data-dependent size to be
 MAX_EXPONENT = 8
+MAX_EXACT_NUMERATOR = 1 << 16  # of a float, whose product with any size is then exact
 
 AnyEvent = TypeVar("AnyEvent", bound=Event)
 Writes = Callable[[Lazy], Sequence[StageWrite]]  # given the tensor that they go to
@@ -65,6 +66,17 @@ def index_function(function: str, args: Sequence[Index]) -> Index:
             require(at_most(1, b), "a size is divided by a number that may be 0")
             return a % b if function.endswith("Mod") else a // b
     raise Declined("a size is an expression that kernels cannot compute")
+
+
+def scaled_size(expression: Any, convert: Callable[[Any], Index]) -> Index | None:
+    """Convert sympy's form of `int(size * 1.5)`, as resizing has it, if the product needs no rounding."""
+    if type(expression).__name__ not in ("TruncToInt", "FloorToInt"):
+        return None
+    factor, rest = expression.args[0].as_coeff_Mul()
+    above, below = float(factor).as_integer_ratio()
+    if type(rest).__name__ != "ToFloat" or not 0 < above <= MAX_EXACT_NUMERATOR or below > MAX_EXACT_NUMERATOR:
+        return None
+    return size * above // below if at_most(0, size := convert(rest.args[0])) else None
 
 
 class SymbolTable:
@@ -143,6 +155,8 @@ class SymbolTable:
         if expression not in self._indices:
             if expression.is_Integer:
                 return int(expression)
+            if (scaled := scaled_size(expression, self._convert)) is not None:
+                return scaled
             args = [self._convert(arg) for arg in expression.args]
             self._indices[expression] = index_function(type(expression).__name__, args)
         return self._indices[expression]

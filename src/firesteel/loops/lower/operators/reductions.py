@@ -198,8 +198,8 @@ def position(cx: Context, x: Lazy, axes: Reduced, combine: ir.Combine) -> Lazy:
     return extreme_and_position(cx, x, axes, combine)[1]
 
 
-@lowers(*aten_ops("any", "default", "dim", "dims"), any_sizes=True, combine="max")
-@lowers(*aten_ops("all", "default", "dim", "dims"), any_sizes=True, combine="min")
+@lowers(*aten_ops("any _is_any_true", "default", "dim", "dims"), any_sizes=True, combine="max")
+@lowers(*aten_ops("all _is_all_true", "default", "dim", "dims"), any_sizes=True, combine="min")
 def truth(cx: Context, x: Lazy, dim: Dims = None, keepdim: bool = False, *, combine: ir.Combine) -> Lazy:
     axes = [] if isinstance(dim, Sequence) and not dim else axes_for(x, dim)
     return finish(reduce(cx, combine, x, axes, lambda value: value.to(torch.bool)), axes, keepdim)

@@ -1,4 +1,4 @@
-"""The functions of Python numbers that a native host computes. Where Python would raise, the call fails its check."""
+"""The functions of Python numbers that a native host computes. An error, or an int past 64 bits, fails the call."""
 
 from __future__ import annotations
 
@@ -51,8 +51,19 @@ def _plain(function: Callable[..., SSAValue], **settings: type) -> ScalarRule:
     return ScalarRule(lambda b, *operands: function(*operands), **settings)
 
 
+def _exact(function: Callable[..., SSAValue]) -> ScalarRule:
+    """Python's ints do not wrap. One that has is far from the same result in floats."""
+
+    def emit(b: IRBuilder, *operands: SSAValue) -> Outcome:
+        if (result := function(*operands)).dtype == float64:
+            return Outcome(result)
+        return Outcome(result, abs(function(*(each.to(float64) for each in operands)) - result.to(float64)) < 2.0**62)
+
+    return ScalarRule(emit)
+
+
 RULES: dict[object, ScalarRule] = {
-    **{op: _plain(op) for op in (operator.add, operator.sub, operator.mul, operator.neg, operator.abs, abs)},
+    **{op: _exact(op) for op in (operator.add, operator.sub, operator.mul, operator.neg, operator.abs, abs)},
     **{op: _plain(op, gives=bool) for op in (operator.lt, operator.le, operator.gt, operator.ge)},
     **{op: _plain(op, takes=bool) for op in (operator.and_, operator.or_)},
     **{op: _plain(operator.invert, takes=bool) for op in (torch.sym_not, operator.not_)},
