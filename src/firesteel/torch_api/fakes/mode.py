@@ -72,6 +72,9 @@ class FakeMode(FakeTensorMode):
     The first read of an attribute that `_init_minimally` does not set completes the initialization.
     """
 
+    def __new__(cls, symbols: Any = None) -> FakeMode:
+        return object.__new__(cls)  # that of torch 2.16 imports Dynamo, to ask whether to make a mode in C++
+
     def __init__(self, symbols: Any = None) -> None:
         self.dry_runs = ShapeCache[Any]()  # the TensorSpec of each result, or None if the dry run gave no answer
         self.fields: dict[str, Any] | None = None  # the attributes of a new fake on the CPU
@@ -103,7 +106,8 @@ class FakeMode(FakeTensorMode):
         return getattr(self, name)
 
     def _complete(self, symbols: Any) -> None:
-        for name, value in vars(FakeTensorMode(shape_env=symbols)).items():
+        FakeTensorMode.__init__(whole := object.__new__(FakeTensorMode), shape_env=symbols)
+        for name, value in vars(whole).items():
             if name not in vars(self):
                 setattr(self, name, value)
 
