@@ -214,6 +214,7 @@ FAMILIES = [
         x.detach().prod(1) | torch.var_mean(x, 1) | torch.std_mean(x) | x.dist(y) | x.norm(1, 0) | x.norm(3, 1)
         aten.norm(x, 2) | x.renorm(2, 0, 1) | x.view(-1).dot(y.view(-1)) | x.view(-1).vdot(y.view(-1)) | x.trace()
         x.addr(column, row) | x.detach().cumprod(1) | x.cummax(1) | x.cummin(0) | x.logcumsumexp(1)
+        aten._is_all_true(mask) | aten._is_any_true(mask)
         aten._safe_softmax(x, 1) | F.rms_norm(x, row.shape, row) | torch._weight_norm(x, column[:, None], 0)
         """,
     ),

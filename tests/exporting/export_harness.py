@@ -22,7 +22,10 @@ def package_in(folder):
 def only_the_last_variant(monkeypatch):
     """Halves the time of a test that is not about kernels."""
     target = variants.TARGETS[variants.host_target()]
-    monkeypatch.setitem(variants.TARGETS, variants.host_target(), target._replace(instruction_sets=target[1][-1:]))
+    last = target.instruction_sets[-1]
+    monkeypatch.setitem(
+        variants.TARGETS, variants.host_target(), target._replace(instruction_sets=(last,), integer_feature=last)
+    )
 
 
 class Exported:

@@ -177,6 +177,17 @@ def test_a_compiled_model_keeps_its_options_and_the_log_tells(tmp_path, caplog):
     assert "8,192 bytes of weights" in caplog.text and "Case 0" in caplog.text and "Tried the example" in caplog.text
 
 
+def test_a_quantized_score_near_zero_is_a_warning_and_a_wrong_result_an_error(tmp_path):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(64, 64).requires_grad_(False), randn(1, 64)
+    nearly = layer(x)[0, 0] + 1e-6
+    with pytest.warns(firesteel.FiresteelWarning, match="away from the float model"):
+        firesteel.export(lambda x: layer(x)[0, 0] - nearly, tmp_path / "model", (x,), quantize="int8")
+    with pytest.raises(firesteel.MismatchError, match="relative distance"):
+        flipped = lambda x: -layer(x) if torch.compiler.is_compiling() else layer(x)
+        firesteel.export(flipped, tmp_path / "model", (x,), quantize="int8")
+
+
 def test_the_command(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("sys.path", [*os.sys.path])
     script = tmp_path / "exported_by_command.py"

@@ -106,7 +106,7 @@ def test_content(artifact, shown):
 
 
 def test_every_artifact_is_tested():
-    tested_elsewhere = {"compile_times", "ddp_graphs", "cudagraphs", "quantization"}
+    tested_elsewhere = {"compile_times", "ddp_graphs", "cudagraphs", "quantization", "export"}
     listed = {name for name, each in logs._artifacts.items() if name in open(logs.__file__).read()}
     assert listed - tested_elsewhere == EXPECTED.keys()
 

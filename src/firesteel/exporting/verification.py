@@ -33,6 +33,7 @@ from firesteel.verify.quantized_check import FAR
 
 RUNNER = Path(__file__).with_name("trial_runner.py")
 UNRELATED = 0.9  # a relative distance that no quantizing explains: zeros are at 1
+MANY = 64  # numbers. Fewer may all lie near 0, and then be far off by chance
 MOST_GROWTH, SMALL = 16, 1 << 14  # a trial has at most so many times the example's elements, or else few
 
 Results = dict[str, Tensor]  # the outputs and the states, by name
@@ -75,7 +76,9 @@ def verify(folder: Path, call: ExampleCall, built: Built, options: Options) -> C
                     fault: str | None = str(unlike)
                 elif options.quantize and options.rtol is None and options.atol is None:
                     distances.append(distance := _distance(actual, results))
-                    fault = None if distance < UNRELATED else f"its relative distance is {distance:.2g}"
+                    is_telling = sum(each.numel() for each in results.values() if each.is_floating_point()) >= MANY
+                    is_wrong = distance >= (UNRELATED if is_telling else math.inf)
+                    fault = f"its relative distance is {distance:.2g}" if is_wrong else None
                 else:
                     verdict, found = _comparator(built, options).compare(
                         actual, results, functools.partial(reference, trial)

@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from firesteel.errors import CompilerError, FiresteelError, OptionError
 from firesteel.graph.builder import GraphBuilder, input_stores, isolated, plain_modes, unalias_results
 from firesteel.graph.functionalize.functionalizer import Functionalizer
-from firesteel.graph.geometry import same_type
+from firesteel.graph.geometry import equal, same_type, size_hint
 from firesteel.graph.nodes import UnsupportedError, draws, format_type, op_name
 from firesteel.passes import Pass, apply, is_decided_by_data, keeps_shapes, name_of
 from firesteel.runtime.ops.experts import expert_mm
@@ -107,6 +107,15 @@ def replace(builder: GraphBuilder, node: Node, results: Any) -> None:
     builder.graph.erase_node(node)
 
 
+def _can_stand_for(new: Tensor, old: Tensor) -> bool:
+    """A size that guards have fixed at 1, such as `(n - 5) // 2 + 1`, is a plain 1 in some fakes and not in others."""
+    if same_type(new, old) or (new.dtype, new.device, new.ndim) != (old.dtype, old.device, old.ndim):
+        return same_type(new, old)
+    return all(
+        equal(a, b) or (size_hint(a) == size_hint(b) == 1 and bool(a == b)) for a, b in zip(new.shape, old.shape)
+    )
+
+
 def _pairs(node: Node, results: Any) -> list[tuple[Node, Any]]:
     if isinstance(results, Sequence):
         return [(item, results[args_of(item)[1]]) for item in node.users]
@@ -154,7 +163,7 @@ class RuleSet:
                 if (replacement := rule(node)) is not None:
                     results = build(builder, node, replacement)
                     read = [(old, new) for old, new in _pairs(node, results) if old.users and is_tensor(old)]
-                    if not all(is_tensor(new) and same_type(tensor_of(old), tensor_of(new)) for old, new in read):
+                    if not all(is_tensor(new) and _can_stand_for(tensor_of(new), tensor_of(old)) for old, new in read):
                         raise CompilerError(f"the rule {rule.__name__} changes the type of {node.format_node()}")
                     stack += reversed(builder.added)
                     replace(builder, node, results)
