@@ -143,6 +143,14 @@ def test_a_convolution_has_one_case_for_all_sizes(export):
         exported.check(randn(shape))
 
 
+@pytest.mark.slow
+def test_an_image_may_shrink_to_one_pixel(export):
+    model = nn.Sequential(nn.Conv2d(3, 4, 5, 2), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 3, padding=1)).eval()
+    exported = export(model, dynamic(randn(1, 3, 33, 33), 2, 3, max=200))
+    for sides in ((5, 6), (5, 40), (200, 6), (7, 200)):
+        exported.check(randn(1, 3, *sides))
+
+
 def test_a_size_that_python_needs_is_an_error(export):
     def by_name(x):
         return x * len(str(len(x)))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor
@@ -120,13 +122,16 @@ class Signature:
 
     def _joined(self, sizes: Sequence[ix.Index]) -> ix.Index:
         """Give one expression that has each case's size in that case."""
+
+        def is_zero(difference: ix.Index, domain: Domain) -> bool:
+            difference = by_name(difference, domain.equal)
+            return difference == 0 or compare(difference, "==", 0).margin in [each.margin for each in domain.conditions]
+
         for candidate in sizes:
-            if all(by_name(candidate - own, case.domain.equal) == 0 for own, case in zip(sizes, self._cases)):
+            if all(is_zero(candidate - own, case.domain) for own, case in zip(sizes, self._cases)):
                 return self.in_sizes(candidate)
-        joined = self.in_sizes(sizes[-1])
-        for own, margin in zip(sizes[-2::-1], self.margins[-2::-1]):
-            joined += ix.minimum(ix.maximum(margin + 1, 0), 1) * (self.in_sizes(own) - joined)
-        return joined
+        applies = (ix.minimum(ix.maximum(margin + 1, 0), 1) for margin in self.margins)  # 1 or 0
+        return functools.reduce(ix.maximum, map(operator.mul, applies, map(self.in_sizes, sizes)))
 
 
 def _state(name: str, tensor: Tensor) -> State:
