@@ -181,7 +181,7 @@ def emit(
         column = column_block * nc
         rows = k.min(chunk.length, g.rows - top)
         columns = k.min(g.columns - column, nc)
-        tiles = ceil_div(rows, registers.mr) * ceil_div(columns, registers.nr)
+        tiles = ceil_div(rows, registers.mr) * ceil_div(columns, registers.tile_columns)
         if streams_left:  # the other half prefetch the next strip
             tiles = ceil_div(tiles, 2)
         goes_on = chunk.has_next_job & (column + nc < g.columns)

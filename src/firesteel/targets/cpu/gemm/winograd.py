@@ -261,7 +261,7 @@ class WinogradEmitter(WinogradBlocking):
             with k.when(job_in_inputs.value.ne(job)):
                 self._transform_inputs(item, top, rows, inputs)
                 job_in_inputs.value = job
-            tiles = points * ceil_div(rows, registers.mr) * ceil_div(columns, registers.nr)
+            tiles = points * ceil_div(rows, registers.mr) * ceil_div(columns, registers.tile_columns)
             with k.loop(0, channel_blocks) as level:
                 first = level * kc
                 depth = k.min(self.channels - first, kc)
