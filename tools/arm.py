@@ -49,7 +49,8 @@ RECENT_QEMU = "max,sve=off,sme=off,pauth=off"  # signing return addresses would 
 PROCESSORS = {
     "neoverse-v2": Processor(RECENT_QEMU, 0xD4F, RECENT, 4 << 10),  # whose SVE is hidden, as by a hypervisor
     "neoverse-v2-16k": Processor(RECENT_QEMU, 0xD4F, RECENT, 16 << 10),
-    "cortex-a72-64k": Processor("cortex-a72", 0xD08, BASE, 64 << 10),  # Armv8.0: no dot products, no LSE atomics
+    # It reports only Armv8.0. On a processor that has no more, the BLAS of this torch meets an illegal instruction.
+    "neoverse-n1-64k": Processor("neoverse-n1", 0xD0C, BASE, 64 << 10),
 }
 # Each has a processor, or None for this one, then pytest's plugins, and the tests.
 WHOLE_PATH = "tests/platform/test_arm.py"
@@ -58,7 +59,7 @@ PARTS = {
     "kernels": (None, ["emulated_neon"], KERNELS),
     "macos-files": (None, [], ["tests/platform/test_macos.py"]),
     "macos": ("neoverse-v2-16k", ["emulated_macos"], [WHOLE_PATH]),
-    "armv8.0": ("cortex-a72-64k", [], [WHOLE_PATH]),
+    "baseline": ("neoverse-n1-64k", [], [WHOLE_PATH]),
     "linux": ("neoverse-v2", [], ["@tests/platform/arm.txt"]),
 }
 CPUINFO = """processor\t: {number}
