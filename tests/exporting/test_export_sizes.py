@@ -151,6 +151,21 @@ def test_an_image_may_shrink_to_one_pixel(export):
         exported.check(randn(1, 3, *sides))
 
 
+def test_what_follows_a_strided_convolution_is_assumed_not_to_be_empty(export):
+    convolve = nn.Conv1d(4, 4, 5, stride=2)
+
+    def model(x):
+        y = F.group_norm(convolve(x), 2)
+        pooled = F.max_pool1d(F.pad(y, (1, 2), "circular"), 5)
+        return pooled.amax(2), pooled.roll(1, 2), y.argmax(2)
+
+    exported = export(model, dynamic(randn(2, 4, 60), 2, max=200))
+    assert exported.manifest["sizes"] == [{"name": "x_dim2", "min": 7, "max": 200}]
+    assert exported.manifest["conditions"] == []
+    for length in (7, 8, 16, 17, 133, 200):
+        exported.check(randn(2, 4, length))
+
+
 def test_a_size_that_python_needs_is_an_error(export):
     def by_name(x):
         return x * len(str(len(x)))

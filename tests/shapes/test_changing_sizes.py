@@ -24,6 +24,26 @@ def test_the_option_dynamic(dynamic, graphs):
     assert agree_on(lambda x: x.sin().sum(0) / len(x), *calls, dynamic=dynamic, fullgraph=True)["graphs"] == graphs
 
 
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_pooling_and_circular_padding_keep_a_length_symbolic(needs_grad):
+    def model(x):
+        rows, image = x.transpose(1, 2), x[None].contiguous(memory_format=torch.channels_last)
+        pools = F.max_pool1d(rows, 2), torch.max_pool1d(rows[0], 3, 2, padding=1, ceil_mode=True)
+        return *pools, *F.max_pool1d(rows, 2, return_indices=True), F.pad(image, (1, 0, 2, 3), "circular")
+
+    def scenario(compile):
+        fast, results = compile(model), []
+        for length in (8, 11, 30):
+            x = torch.randn(2, length, 3)
+            x[0, length - 4, 1] = math.nan if length > 8 else 0
+            firesteel.mark_dynamic(x.requires_grad_(needs_grad), 1)
+            results += *(outputs := fast(x)), [each.stride() for each in outputs]
+            results += torch.autograd.grad(sum(each.sum() for each in outputs), x) if needs_grad else ()
+        return results
+
+    assert agree(scenario, fullgraph=True)["graphs"] == 1
+
+
 def test_only_the_dimension_that_changed_is_generalised():
     shapes = []
 

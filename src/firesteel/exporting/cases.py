@@ -114,6 +114,8 @@ def _case(call: ExampleCall, point: Point, blanks: Sequence[Tensor], whole: Whol
         )
     written = {id(lowered.inputs[at][0]): lowered.inputs[at][0] for at in lowered.written}
     frozen = [lowered.inputs[at][0] for at in lowered.frozen]
+    for margin in program.assumptions:
+        domain.assume(by_name(margin, sizes))
     finished = domain.finish()
 
     def passes_checks(other: Point) -> bool:

@@ -14,7 +14,7 @@ from firesteel.exporting.arguments import Dimension, Point
 from firesteel.exporting.program import Condition
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
-from firesteel.loops.lower.context import MAX_EXACT_NUMERATOR, index_function, scaled_size
+from firesteel.loops.lower.context import MAX_EXACT_NUMERATOR, index_function, is_division, scaled_size
 from firesteel.loops.lower.rules import Declined
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.lines import Stack, line_of
@@ -40,6 +40,7 @@ _AS_IN_SYMPY: dict[object, str] = {
     max: "Max",
     operator.pow: "Pow",
 }
+_MOST_SKIPPED = 4096  # sizes at the start of a range, among which its true ends are looked for
 _MOST_ENUMERATED = 256  # points, at all of which a condition is tested to see if it is needed
 
 
@@ -110,6 +111,9 @@ class DomainBuilder:
         if size != symbol_of(dimension):
             self._equal[dimension.name] = size
 
+    def assume(self, margin: ix.Index) -> None:
+        self._conditions.append((compare(margin, ">=", 0), ()))
+
     def finish(self) -> Domain:
         """Call it last, since converting a term may fix a size."""
         for term, stack in self._facts.guards:
@@ -144,7 +148,7 @@ class DomainBuilder:
         return equal
 
     def _narrows(self, margin: ix.Index) -> bool:
-        """Take a bound on one size into its range."""
+        """Take a bound on one size into its range. Tell whether the range then says it all."""
         match ix.terms_of(margin):
             case [((ix.Symbol(name),), slope), *rest] if all(not monomial for monomial, _ in rest):
                 (low, high), offset = self._ranges[name], sum(constant for _, constant in rest)
@@ -153,12 +157,18 @@ class DomainBuilder:
                 else:
                     self._ranges[name] = low, min(high, offset // -slope)
                 return True
+        match [each.name for each in ix.symbols_of(margin)]:
+            case [name]:  # as where a window has to fit after several strides
+                low, high = self._ranges[name]
+                sizes, holds = range(low, high + 1)[:_MOST_SKIPPED], lambda size: value_at(margin, {name: size}) >= 0
+                last = next(filter(holds, reversed(sizes)), high) if high in sizes else high
+                self._ranges[name] = next(filter(holds, sizes), low), last
         return False
 
     def _always_holds(self, margin: ix.Index) -> bool:
         spans = {each.name: self._ranges[each.name] for each in ix.symbols_of(margin)}
         if math.prod(high - low + 1 for low, high in spans.values()) > _MOST_ENUMERATED:
-            return ix.at_most(0, by_name(margin, {name: ix.Symbol(name, low=low) for name, (low, _) in spans.items()}))
+            return ix.at_most(0, by_name(margin, {name: ix.Symbol(name) + low for name, (low, _) in spans.items()}))
         points = itertools.product(*(range(low, high + 1) for low, high in spans.values()))
         return all(value_at(margin, dict(zip(spans, point))) >= 0 for point in points)
 
@@ -243,8 +253,8 @@ class DomainBuilder:
 
     def _applied(self, function: str, args: list[ix.Index]) -> ix.Index:
         """A divisor that is positive in the traced call has to stay so."""
-        if function.endswith(("Div", "Mod")) and not ix.at_most(1, args[1]) and value_at(args[1], self._point) > 0:
-            self._conditions.append((compare(args[1], ">=", 1), ()))
+        if is_division(function) and not ix.at_most(1, args[1]) and value_at(args[1], self._point) > 0:
+            self.assume(args[1] - 1)
             args[1] = ix.maximum(args[1], 1)
         return index_function(function, args)
 

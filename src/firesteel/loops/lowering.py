@@ -41,7 +41,10 @@ def lower(graph: fx.GraphModule, options: Options, target: Target) -> ir.Program
         outputs = builder.for_host(lowered.outputs)
         used = {buffer.name for buffers in (*map(reads, steps), buffers_in(outputs)) for buffer in buffers}
         constants = {name: tensor for name, tensor in cx.constants.items() if name in used}
-        program = ir.Program(lowered.inputs, tuple(steps), outputs, constants, offsets, arena_bytes, lowered.written)
+        assumed = tuple(dict.fromkeys(cx.symbols.assumptions))
+        program = ir.Program(
+            lowered.inputs, tuple(steps), outputs, constants, offsets, arena_bytes, lowered.written, assumed
+        )
     log("fusion", lambda: format_fusion(program))
     log("schedule", lambda: format_program(program))
     if environment_flag("FIRESTEEL_STRICT"):

@@ -38,7 +38,21 @@ def multinomial(
     return speeds.argmax(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples).indices
 
 
+def circular_pad(
+    sizes: Sequence[Any], input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = None
+) -> Tensor | None:
+    """ATen copies parts of its result to other parts, which could not be shown to lie apart."""
+    if mode != "circular" or not all(type(side) is int and side >= 0 for side in pad):
+        return None
+    for axis, before, after in zip(reversed(range(input.ndim)), pad[::2], pad[1::2]):
+        head = [input.narrow(axis, -before, before)] if before else []
+        tail = [input.narrow(axis, 0, after)] if after else []
+        input = torch.cat([*head, input, *tail], axis)
+    return input.contiguous()
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Tensor | None]] = {
     torch.multinomial: multinomial,
     "multinomial": multinomial,
+    torch.nn.functional.pad: circular_pad,
 }

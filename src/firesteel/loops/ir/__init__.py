@@ -534,3 +534,4 @@ class Program:
     offsets: Mapping[str, Index]  # in aligned bytes; like `arena_bytes`, made of the scalar inputs
     arena_bytes: Index
     written: tuple[Buffer, ...] = ()
+    assumptions: tuple[Index, ...] = ()  # margins of the scalar inputs. Its caller sees that none is negative

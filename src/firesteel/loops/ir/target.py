@@ -86,7 +86,7 @@ class Target:
     attention_strip: int = 0  # the queries for which attention skips keys together, if it does
     launch_work: int = 0  # so many operations take as long as one more kernel does
     is_asynchronous: bool = False  # the host runs ahead of the kernels, until it has to know that their checks held
-    has_aten: bool = True  # without it, no operator is declined for the sake of speed
+    has_aten: bool = True  # without it, no operator is declined for speed, or for sizes that can be assumed
     contractions: frozenset[type] = frozenset()  # the kinds that it has kernels for
     dot_products: tuple[DotProduct, ...] = ()
     integer_dots: tuple[IntegerDot, ...] = ()  # fastest first

@@ -62,10 +62,14 @@ def index_function(function: str, args: Sequence[Index]) -> Index:
             return functools.reduce(minimum if function == "Min" else maximum, args)
         case "Pow" | "PowByNatural", [base, int(exponent)] if 0 <= exponent <= MAX_EXPONENT:
             return product([base] * exponent)
-        case "FloorDiv" | "CleanDiv" | "Mod" | "PythonMod", [a, b]:
+        case _, [a, b] if is_division(function):
             require(at_most(1, b), "a size is divided by a number that may be 0")
             return a % b if function.endswith("Mod") else a // b
     raise Declined("a size is an expression that kernels cannot compute")
+
+
+def is_division(function: str) -> bool:
+    return function in ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
 
 
 def scaled_size(expression: Any, convert: Callable[[Any], Index]) -> Index | None:
@@ -82,7 +86,9 @@ def scaled_size(expression: Any, convert: Callable[[Any], Index]) -> Index | Non
 class SymbolTable:
     """Converts torch's symbolic sizes to index expressions, and keeps the values that they had while tracing."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_assume: bool) -> None:
+        self.assumptions: list[Index] = []  # margins, as `ir.Program` has them
+        self._may_assume, self._inputs = may_assume, set[Symbol]()
         self.traced: dict[str, int] = {}  # the value of each symbol that does not depend on data
         self._indices: dict[Any, Index] = {}  # by sympy expression
         self._hints: dict[Index, int] = {}
@@ -136,11 +142,21 @@ class SymbolTable:
             self._indices.setdefault(expression, symbol)
         if (hint := symbolic.hint_of(value)) is not None:
             self.traced[name] = int(hint)
+            self._inputs.update([symbol] if is_input else [])
         return symbol
 
     def data_dependent(self, sizes: Sequence[Index]) -> bool:
         """Tracing could not guard on such sizes, so it has assumed things of them that only ATen will check."""
         return any(symbol.name not in self.traced for size in sizes for symbol in symbols_of(size))
+
+    def ensures(self, small: Index, large: Index) -> bool:
+        """Prove `small <= large`. Where ATen cannot step in, assume it instead, if it holds for the traced inputs."""
+        if at_most(small, large):
+            return True
+        if self._may_assume and symbols_of(margin := large - small) <= self._inputs and self.hint(margin) >= 0:
+            self.assumptions.append(margin)
+            return True
+        return False
 
     def hint(self, index: Index) -> int:
         """Estimate an index. The estimate may decide what is fast, never what is right."""
@@ -158,7 +174,9 @@ class SymbolTable:
             if (scaled := scaled_size(expression, self._convert)) is not None:
                 return scaled
             args = [self._convert(arg) for arg in expression.args]
-            self._indices[expression] = index_function(type(expression).__name__, args)
+            if is_division(function := type(expression).__name__) and self.ensures(1, args[1]):
+                args[1] = maximum(args[1], 1)
+            self._indices[expression] = index_function(function, args)
         return self._indices[expression]
 
 
@@ -168,7 +186,7 @@ class Context:
     def __init__(self, target: Target, trades_exactness: bool) -> None:
         self.target = target
         self.trades_exactness = trades_exactness
-        self.symbols = SymbolTable()
+        self.symbols = SymbolTable(may_assume=not target.has_aten)
         self.hint = self.symbols.hint
         self.events: list[Event] = []  # in program order
         self.values: dict[torch.fx.Node, Any] = {}
@@ -216,6 +234,9 @@ class Context:
 
     def require_traced(self, *sizes: Index) -> None:
         require(not self.symbols.data_dependent(sizes), "a size or an offset depends on data")
+
+    def require_nonempty(self, *sizes: Index) -> None:
+        require(all(self.symbols.ensures(1, size) for size in sizes), Reason.MAY_BE_EMPTY)
 
     def require_rule(self, operator: object, sizes: Sequence[Index]) -> None:
         """Decline unless `operator` has a rule, which needs `any_sizes` if these are empty or depend on data."""

@@ -13,8 +13,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from firesteel.loops.ir.index import Index, at_most
-
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 aten = torch.ops.aten
@@ -76,7 +74,3 @@ def static(*values: object) -> tuple[Any, ...]:
     """Return the values, or decline unless all are plain numbers."""
     require(all(isinstance(value, int | float) for value in values), "it needs a number that is known at compile time")
     return values
-
-
-def require_nonempty(*sizes: Index) -> None:
-    require(all(at_most(1, size) for size in sizes), Reason.MAY_BE_EMPTY)

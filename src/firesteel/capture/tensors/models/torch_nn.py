@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, functional
 from torch.nn.modules import module as torch_module
 
 from firesteel.capture.interpreter import attributes
 from firesteel.capture.interpreter.exits import RunInCPython
 from firesteel.capture.interpreter.tracer import Outcome, models, models_each, polyfills
 from firesteel.capture.interpreter.values import NONE, Const, Known, Symbolic, Value, Virtual, new_tuple
-from firesteel.capture.tensors.recording.op_arguments import is_tensor, op_of
+from firesteel.capture.tensors.recording.op_arguments import fake_of, is_tensor, op_of
 from firesteel.capture.tensors.recording.operator_calls import call_now, record, run_in_cpython
 from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.helpers import next_count
 from firesteel.guards.kinds import Equals, Truth
 from firesteel.runtime.submodules import SLOT, CallRedirect
 from firesteel.torch_api.autograd import version
-from firesteel.torch_api.tracing import check, pack_padded, private
+from firesteel.torch_api.tracing import check, has_symbolic_geometry, pack_padded, private
 
 HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
 MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -154,6 +154,29 @@ def _normalize_and_average(
     for running, new in zip((mean, variance), latest):
         running.copy_(running * (1 - momentum) + new * momentum)
     return output
+
+
+@models_each(torch.max_pool1d, functional.max_pool1d)
+def max_pool1d(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
+    """Its checks in ATen would fix a symbolic length, and those of the variant with indices do not."""
+    if args and tracer.env.type_of(args[0]) is Tensor and len(args) < 7:
+        input, has_indices = fake_of(tracer, args[0]), tracer.truth(kwargs.get("return_indices", NONE))
+        if input.is_floating_point() and has_symbolic_geometry(input) and not has_indices:
+            return tracer.inline(_max_pool1d, *args, **kwargs)
+    return record(tracer, function, args, kwargs)
+
+
+def _max_pool1d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    result, _ = functional.max_pool1d_with_indices(input, kernel_size, stride, padding, dilation, ceil_mode)
+    return result.contiguous() if result.is_cpu and not result.requires_grad else result  # as eager's own kernel
 
 
 @models(pack_padded)

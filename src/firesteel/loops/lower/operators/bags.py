@@ -13,7 +13,7 @@ from firesteel.loops.lower.operators.gather_scatter import checked, embedding_ba
 from firesteel.loops.lower.operators.promotion import element, full, require_float
 from firesteel.loops.lower.operators.reductions import scan
 from firesteel.loops.lower.operators.views import narrow
-from firesteel.loops.lower.rules import Reason, aten, lowers, require, require_nonempty, static
+from firesteel.loops.lower.rules import Reason, aten, lowers, require, static
 from firesteel.loops.lower.stages import Indirect, Lazy
 from firesteel.loops.lower.term_math import larger
 from firesteel.loops.lower.terms import Term, holds, mask_of, where, widened
@@ -34,7 +34,7 @@ def _bounds(cx: Context, indices: Lazy, offsets: Lazy, bags: Index) -> Lazy:
     require(cx.on_the_cpu, Reason.OTHER_DEVICE)
     require(indices.rank == offsets.rank == 1, Reason.SHAPES_DIFFER)
     require({indices.dtype, offsets.dtype} <= {torch.int32, int64}, "its indices are not int32 or int64")
-    require_nonempty(bags)
+    cx.require_nonempty(bags)
     bounds = _padded(cx, offsets, bags + 1, indices.sizes[0])
     cx.check(Term.__le__, narrow(bounds, 0, 0, bags), narrow(bounds, 0, 1, bags))
     cx.check(lambda: bounds.at([0]).eq(0) & bounds.at([bags]).eq(element(indices.sizes[0], int64)))

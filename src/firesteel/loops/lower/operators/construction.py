@@ -16,7 +16,7 @@ from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators import views
 from firesteel.loops.lower.operators.promotion import ScalarArg, element, full, representable, require_float
-from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, require_nonempty, static
+from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import BufferStage, Computed, Lazy, StageWrite, reads_in
 from firesteel.loops.lower.term_math import fma
 from firesteel.loops.lower.terms import Term, constant, from_index, holds, mask_of, where, widened
@@ -65,7 +65,7 @@ def linspace(cx: Context, start: ScalarArg, end: ScalarArg, _: object, **options
     (count,) = cx.sizes
     if count == 1:
         return cx.map(cx.sizes, lambda _: first)
-    require(at_most(2, count), "it may have fewer than two steps")
+    require(cx.symbols.ensures(2, count), "it may have fewer than two steps")
     step = (last - first) / element(count - 1, cx.dtype)
 
     def value(at: Indices) -> Term:
@@ -135,10 +135,10 @@ def pad(cx: Context, x: Lazy, padding: Sequence[Index], value: ScalarArg = 0) ->
     return cx.assemble(stage, None, writes)
 
 
-def _unpadding(x: Lazy, padding: Indices, reflects: bool) -> Callable[[Indices], list[Index]]:
+def _unpadding(cx: Context, x: Lazy, padding: Indices, reflects: bool) -> Callable[[Indices], list[Index]]:
     """Make the map from a point of the padded tensor to the element of `x` that it repeats."""
     require(x.dtype != torch.bool, Reason.IS_BOOL)
-    require_nonempty(*x.sizes)
+    cx.require_nonempty(*x.sizes)
     require(not reflects or all(at_most(0, side) for side in padding), "its padding may be negative")
 
     def source(i: Index, margin: tuple[Index, Index], size: Index) -> Index:
@@ -153,13 +153,13 @@ def _unpadding(x: Lazy, padding: Indices, reflects: bool) -> Callable[[Indices],
 @lowers(*aten_ops("replication_pad1d replication_pad2d replication_pad3d"), reflects=False)
 @lowers(*aten_ops("reflection_pad1d reflection_pad2d reflection_pad3d"), reflects=True)
 def pad_with_edges(cx: Context, x: Lazy, padding: Indices, *, reflects: bool) -> Lazy:
-    return x.view(cx.sizes, _unpadding(x, padding, reflects))
+    return x.view(cx.sizes, _unpadding(cx, x, padding, reflects))
 
 
 @lowers(*aten_ops("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward"), reflects=False)
 @lowers(*aten_ops("reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward"), reflects=True)
 def pad_with_edges_backward(cx: Context, gradient: Lazy, x: Lazy, padding: Indices, *, reflects: bool) -> Lazy:
-    source = _unpadding(x, padding, reflects)
+    source = _unpadding(cx, x, padding, reflects)
     padded = range(x.rank - len(padding) // 2, x.rank)
     if not all(at_most(0, side) for side in padding):
         return cx.scatter_add(gradient, x.sizes, padded, lambda point, g: [(source(point), g)])
@@ -275,7 +275,7 @@ def roll(cx: Context, x: Lazy, shifts: Sequence[Index], dims: Sequence[int] = ()
     if not dims:
         return roll(cx, x.flatten(), shifts, [0]).reshape(x.sizes)
     require(x.rank, Reason.NO_AXES)
-    require_nonempty(*x.sizes)
+    cx.require_nonempty(*x.sizes)
     for shift, dim in zip(shifts, dims, strict=True):
         axis = views.axis_of(x, dim)
         size = x.sizes[axis]

@@ -10,14 +10,14 @@ import torch
 from firesteel.loops import ir
 from firesteel.loops.ir import HALVES
 from firesteel.loops.ir.axes import Indices, axes_of, replaced
-from firesteel.loops.ir.index import Index, at_most, product
+from firesteel.loops.ir.index import Index, product
 from firesteel.loops.lower import splits
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators import arithmetic
 from firesteel.loops.lower.operators.promotion import Argument, ScalarArg, element, full, require_float
 from firesteel.loops.lower.operators.reductions import scan
 from firesteel.loops.lower.operators.views import axis_of
-from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, require_nonempty, static
+from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Indirect, Lazy, Point, StageWrite
 from firesteel.loops.lower.term_math import larger
 from firesteel.loops.lower.terms import Term, apply, combine_for, constant, where
@@ -36,7 +36,7 @@ UNKNOWN_REDUCTION = "it has no kernel for this reduction"
 def checked(cx: Context, indices: Lazy, extent: Index, wraps: bool = False) -> Callable[[Sequence[Index]], Indirect]:
     """Check `indices`, and return a function that reads them. With `wraps`, a negative one counts from the end."""
     require(indices.dtype in (torch.int32, torch.int64), "its index is a mask, or is not int32 or int64")
-    require_nonempty(extent)
+    cx.require_nonempty(extent)
     size = element(extent, torch.int64)
     lowest = element(-extent if wraps else 0, torch.int64)
     cx.check(lambda i: (i.to(torch.int64) >= lowest) & (i.to(torch.int64) < size), indices)
@@ -95,7 +95,7 @@ def index_select(cx: Context, x: Lazy, dim: int, indices: Lazy) -> Lazy:
 def _within_other_axes(cx: Context, indices: Lazy, x: Lazy, axis: int | None) -> None:
     require(indices.rank == x.rank, Reason.SHAPES_DIFFER)
     for other, (size, limit) in enumerate(zip(indices.sizes, x.sizes, strict=True)):
-        require(other == axis or at_most(size, limit), Reason.SHAPES_DIFFER)
+        require(other == axis or cx.symbols.ensures(size, limit), Reason.SHAPES_DIFFER)
 
 
 @lowers(aten.gather.default)
@@ -249,7 +249,7 @@ def _ranks(cx: Context, mask: Lazy, limit: Index) -> Callable[[Indices], Indirec
 @lowers(aten.masked_scatter.default)
 def masked_scatter(cx: Context, x: Lazy, mask: Lazy, source: Lazy) -> Lazy:
     require(source.dtype == x.dtype, Reason.MIXED_DTYPES)
-    require_nonempty(*source.sizes, *cx.sizes)
+    cx.require_nonempty(*source.sizes, *cx.sizes)
     chosen, old, new = mask.expand(cx.sizes).flatten(), x.expand(cx.sizes).flatten(), source.flatten()
     rank = _ranks(cx, chosen, new.sizes[0])
     return cx.map(old.sizes, lambda at: where(chosen.at(at), new.at([rank(at)]), old.at(at)), x.dtype).reshape(cx.sizes)
@@ -257,7 +257,7 @@ def masked_scatter(cx: Context, x: Lazy, mask: Lazy, source: Lazy) -> Lazy:
 
 @lowers(aten.masked_scatter_backward.default)
 def masked_scatter_backward(cx: Context, gradient: Lazy, mask: Lazy, _: object) -> Lazy:
-    require_nonempty(*cx.sizes)
+    cx.require_nonempty(*cx.sizes)
     chosen, values = mask.expand(gradient.sizes).flatten(), gradient.flatten()
     count = product(cx.sizes)
     rank = _ranks(cx, chosen, count)

@@ -15,7 +15,7 @@ from firesteel.loops.ir.index import at_most, product
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.construction import contiguous_along, jointly, stack, stored
 from firesteel.loops.lower.operators.promotion import element
-from firesteel.loops.lower.rules import Reason, aten, lowers, require, require_nonempty
+from firesteel.loops.lower.rules import Reason, aten, lowers, require
 from firesteel.loops.lower.stages import Indirect, Lazy, StageWrite
 from firesteel.loops.lower.term_math import clamp, floor, fma
 from firesteel.loops.lower.terms import Term, mask_of, where
@@ -40,7 +40,7 @@ class Sampler:
     def __init__(self, cx: Context, x: Lazy, grid: Lazy, mode: int, padding: int, corners: bool) -> None:
         is_float = x.dtype == grid.dtype in (torch.float32, torch.float64)
         require(is_float, "its operands are not both float32 or float64")
-        require_nonempty(*x.sizes)
+        cx.require_nonempty(*x.sizes)
         require(mode == BILINEAR and padding in (ZEROS, BORDER), "it is not bilinear, with zero or border padding")
         self.x, self.grid, self.padding, self.corners = x, grid, padding, corners
         self.axes = range(2, x.rank)

@@ -19,7 +19,7 @@ from firesteel.loops.ir.axes import Indices, axes_of, dense
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.construction import jointly, stored
-from firesteel.loops.lower.rules import Reason, aten, lowers, require, require_nonempty, static
+from firesteel.loops.lower.rules import Reason, aten, lowers, require, static
 from firesteel.loops.lower.stages import Lazy
 from firesteel.loops.lower.term_math import fma, log, sqrt
 from firesteel.loops.lower.terms import ConstantTerm, Term, constant, from_index, holds, mask_of, where
@@ -156,7 +156,7 @@ def _order_of(cx: Context, a: Lazy, *others: Lazy) -> int:
     require(a.dtype in (torch.float32, torch.float64), "its input is not float32 or float64")
     require(all(each.dtype == a.dtype for each in others), Reason.MIXED_DTYPES)
     require(a.rank >= 2 and a.sizes[-1] == a.sizes[-2], Reason.SHAPES_DIFFER)
-    require_nonempty(*a.sizes, *(size for each in others for size in each.sizes))
+    cx.require_nonempty(*a.sizes, *(size for each in others for size in each.sizes))
     (order,) = static(a.sizes[-1])
     require(order <= MAX_ORDER, "its matrices are too large to unroll")
     return int(order)

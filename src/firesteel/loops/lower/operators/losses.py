@@ -11,7 +11,7 @@ from firesteel.loops.ir.index import Index, product
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float, times
 from firesteel.loops.lower.operators.reductions import average, reduce
-from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, require_nonempty, static
+from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Indirect, Lazy
 from firesteel.loops.lower.term_math import clamp, exp, larger, log, log1p, smaller
 from firesteel.loops.lower.terms import Term, TermFunction, constant, from_index, where, widened
@@ -28,7 +28,7 @@ def _class_weights(cx: Context, x: Lazy, target: Lazy, weight: Lazy | None, igno
     require(target.dtype == torch.int64, "its targets are not int64")
     require(target.sizes == removed(x.sizes, axis), Reason.SHAPES_DIFFER)
     require(weight is None or weight.sizes == (classes,), Reason.SHAPES_DIFFER)
-    require_nonempty(classes)
+    cx.require_nonempty(classes)
     cx.check(lambda t: t.eq(skipped) | ((t >= 0) & (t < element(classes, torch.int64))), target)
 
     def share(t: Term) -> Term:

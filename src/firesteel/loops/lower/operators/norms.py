@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from firesteel.loops.ir.axes import Indices, dense, with_innermost
+from firesteel.loops.ir.index import maximum
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.construction import stored
 from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float, times
 from firesteel.loops.lower.operators.reductions import average, axes_for, count_of, reduce, squared_deviations
-from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, require_nonempty, static
+from firesteel.loops.lower.rules import Reason, aten, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Lazy
 from firesteel.loops.lower.term_math import exp, fma, log, sqrt
 from firesteel.loops.lower.terms import Term, holds, mask_of, where, widened
@@ -137,7 +138,7 @@ def _as_results(cx: Context, *results: Lazy) -> list[Lazy | None]:
 @lowers(aten.native_layer_norm.default, any_sizes=True)
 def layer_norm(cx: Context, x: Lazy, shape: Indices, weight: Lazy | None, bias: Lazy | None, eps: ScalarArg) -> Results:
     _floats(x, weight, bias)
-    require_nonempty(*shape)
+    cx.require_nonempty(*shape)
     cx.require_traced(*x.sizes[-len(shape) :])
     axes = range(x.rank - len(shape), x.rank)
     mean, scale, _ = _statistics(cx, x, axes, eps)
@@ -199,7 +200,8 @@ def group_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *se
     *_, groups, eps = settings
     _floats(x, weight, bias)
     given = cx.eager_strides(0)
-    layouts = dense(x.sizes), with_innermost(x.sizes, 1)
+    at_least_one = tuple(maximum(size, 1) for size in x.sizes)  # as torch computes strides
+    layouts = [each for sizes in (x.sizes, at_least_one) for each in (dense(sizes), with_innermost(sizes, 1))]
     require(any(layout.same_strides(x.sizes, given, each) for each in layouts), "its input is not contiguous")
     x, weight, bias = _in_groups(x, groups, weight, bias)
     if not (is_by_channel := _has_channels_last(cx, x)):
@@ -264,7 +266,7 @@ def batch_norm(cx: Context, x: Lazy, weight: Lazy | None, bias: Lazy | None, *re
     """The results include the new running statistics, if there are old ones."""
     old_mean, old_variance, training, momentum, eps = rest
     require(0 not in x.sizes, Reason.MAY_BE_EMPTY)
-    require_nonempty(*(x.sizes if training else x.sizes[1:2]))
+    cx.require_nonempty(*(x.sizes if training else x.sizes[1:2]))
     weight, bias, old_mean, old_variance = _by_channel(x, weight, bias, old_mean, old_variance)
     axes = _all_but(x, 1)
     running = [] if old_mean is None else [old_mean, old_variance]
@@ -299,7 +301,7 @@ def batch_norm_without_statistics(cx: Context, x: Lazy, weight: Lazy | None, bia
 def batch_norm_backward(cx: Context, gradient: Lazy, x: Lazy, weight: Lazy | None, *rest: Any) -> Results:
     old_mean, old_variance, mean, scale, training, eps, _ = rest
     statistics = (mean, scale) if training else (old_mean, old_variance)
-    require_nonempty(*x.sizes)
+    cx.require_nonempty(*x.sizes)
     require(None not in statistics, NO_STATISTICS)
     weight, mean, scale = _by_channel(x, weight, *statistics)
     if not training:

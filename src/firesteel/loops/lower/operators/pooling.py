@@ -18,7 +18,7 @@ from firesteel.loops.lower.operators.filters import cheapest_passes
 from firesteel.loops.lower.operators.gather_scatter import checked, scatter_into
 from firesteel.loops.lower.operators.promotion import element, require_float
 from firesteel.loops.lower.operators.reductions import average
-from firesteel.loops.lower.rules import Reason, aten_ops, lowers, require, require_nonempty, static
+from firesteel.loops.lower.rules import Reason, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Indirect, Lazy
 from firesteel.loops.lower.terms import Mask, Term, apply, from_index, holds, mask_of, where, widened
 
@@ -160,7 +160,7 @@ def _put_back(cx: Context, x: Lazy, indices: Lazy, rank: int, combine: ir.Combin
         found = checked(cx, indices, planes[-1])
     else:  # eager checks no index of a gradient, and skips those of -1
         require(indices.dtype == torch.int64 and indices.sizes == x.sizes, NOT_INDICES)
-        require_nonempty(planes[-1])
+        cx.require_nonempty(planes[-1])
         found = lambda at: Indirect(indices.at(at), planes[-1])
         x = cx.pointwise(lambda g, index: where(index < 0, 0, g), x, indices)
     ordered = range(x.rank - rank, x.rank)

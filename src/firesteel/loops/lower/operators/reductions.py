@@ -17,7 +17,7 @@ from firesteel.loops.lower import layout, splits
 from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.promotion import ScalarArg, element, require_float, times
 from firesteel.loops.lower.operators.views import axis_of, diagonal, without_axes
-from firesteel.loops.lower.rules import Reason, Rule, aten, aten_ops, lowers, require, require_nonempty, static
+from firesteel.loops.lower.rules import Reason, Rule, aten, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Computed, Lazy
 from firesteel.loops.lower.term_math import exp, larger, log, log_add_exp, sqrt
 from firesteel.loops.lower.terms import Term, apply, from_index, holds, mask_of, where, widened
@@ -167,7 +167,7 @@ def mean(cx: Context, x: Lazy, axes: Reduced, dtype: torch.dtype | None = None) 
 @reduction(aten.amax.default, aten.max.default, combine="max")
 @reduction(aten.amin.default, aten.min.default, combine="min")
 def extreme(cx: Context, x: Lazy, axes: Reduced, combine: ir.Combine) -> Lazy:
-    require_nonempty(count_of(x, axes))
+    cx.require_nonempty(count_of(x, axes))
     return reduce(cx, combine, x, axes)
 
 
@@ -246,7 +246,7 @@ def norm(
     axes = axes_for(x, dim)
     (p,) = static(2 if ord is None else ord)
     require_float(x)
-    require_nonempty(count_of(x, axes))
+    cx.require_nonempty(count_of(x, axes))
     x = cx.cast(x, dtype or x.dtype)
     if p == 0:
         result = reduce(cx, "add", x, axes, lambda value: value.ne(0).to(value.dtype))

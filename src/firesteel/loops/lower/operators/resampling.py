@@ -16,7 +16,7 @@ from firesteel.loops.lower.context import Context
 from firesteel.loops.lower.operators.filters import MAX_UNROLLED, Filter, band, filtered, transposed
 from firesteel.loops.lower.operators.promotion import element
 from firesteel.loops.lower.operators.reductions import reduce
-from firesteel.loops.lower.rules import Reason, aten_ops, lowers, require, require_nonempty, static
+from firesteel.loops.lower.rules import Reason, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Indirect, Lazy
 from firesteel.loops.lower.term_math import clamp, floor, fma, larger, one_of, smaller
 from firesteel.loops.lower.terms import Term, constant, from_index, where, widened
@@ -174,7 +174,7 @@ def _antialiased(reach: int, cx: Context, size: int, count: int, factor: float |
 def _register(names: str, resizing: Callable[..., Resizing], has_corners: bool) -> None:
     def by_axis(cx: Context, small: Indices, large: Indices, settings: Sequence[Any]) -> dict[int, Resizing]:
         require(cx.dtype.is_floating_point, Reason.NOT_FLOAT)
-        require_nonempty(*small, *large)
+        cx.require_nonempty(*small, *large)
         corners = settings[:has_corners]
         factors = [*settings[has_corners:], *[None] * len(small)]
         static(*[factor for factor in factors if factor is not None])

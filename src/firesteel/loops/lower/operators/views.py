@@ -28,7 +28,7 @@ from firesteel.loops.ir.index import (
 from firesteel.loops.lower import layout
 from firesteel.loops.lower.context import Context, Writes
 from firesteel.loops.lower.operators.promotion import Argument, full, require_float
-from firesteel.loops.lower.rules import Declined, Reason, aten, aten_ops, lowers, require, require_nonempty, static
+from firesteel.loops.lower.rules import Declined, Reason, aten, aten_ops, lowers, require, static
 from firesteel.loops.lower.stages import Computed, Lazy, StageWrite
 from firesteel.loops.lower.terms import ConstantTerm, Term, holds, mask_of
 from firesteel.runtime.ops.functional import updated
@@ -171,7 +171,7 @@ def _checked(cx: Context, index: Index, size: Index) -> Index:
     ranged = _from_the_start(symbols.ranged(index), size)
     if at_most(0, ranged) and at_most(ranged + 1, size):
         return symbols.unranged(ranged)
-    require_nonempty(size)
+    cx.require_nonempty(size)
     ends = [index]
     turn = symbols.own_turn
     if turn is not None and stride_along(index, turn) and turn not in symbols_of(size):  # the check can leave the loop
