@@ -62,11 +62,17 @@ def test_code_is_not_writable_and_goes_with_its_library():
         assert ctypes.WinDLL("kernel32").VirtualQuery(ctypes.c_void_p(address), information, 48)
         return tuple(information[8:10])
 
+    def has_unwind_table(address):
+        base = ctypes.byref(ctypes.c_uint64())
+        return bool(ctypes.WinDLL("kernel32").RtlLookupFunctionEntry(ctypes.c_void_p(address), base, None))
+
     library = Library(Image(b"\xc3", {}, {}))
     start = library.start
     assert state_and_protection(start) == (0x1000, 0x20)
+    assert has_unwind_table(start)
     del library
     gc.collect()
+    assert not has_unwind_table(start)
     assert state_and_protection(start) != (0x1000, 0x20)
 
 
@@ -82,6 +88,22 @@ def test_a_frame_of_many_pages_grows_a_new_threads_stack(is_static):
     function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)(library.address("sum"))
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(function, words, 1, 20, 300, 4000, 50000).result() == 54321
+
+
+def test_the_stack_can_be_walked_through_generated_code():
+    def walk(inner):
+        frames, count = inner.parameter(), inner.parameter()
+        inner.store(inner.stack(torch.int64, count), count)  # so that no fixed size describes this frame
+        return inner.call_for(torch.int16, "RtlCaptureStackBackTrace", 0, count, frames, 0, declare=True)
+
+    b = IRBuilder(Module(machine.host()))
+    b.finish("outer", b.call_for(torch.int16, b.subroutine("walk", walk), b.parameter(), b.parameter()), export=True)
+    library, frames, modules = Library(machine_code(b.module)), (ctypes.c_void_p * 16)(), []
+    assert ctypes.CFUNCTYPE(ctypes.c_int16, ctypes.c_void_p, ctypes.c_int64)(library.address("outer"))(frames, 16) == 16
+    for frame in frames:
+        ctypes.WinDLL("kernel32").RtlPcToFileHeader(ctypes.c_void_p(frame), ctypes.byref(module := ctypes.c_void_p()))
+        modules.append(module.value)
+    assert modules[:2] == [None, None] and all(modules[2:]) and sys.dllhandle in modules
 
 
 def test_the_lock_that_samplers_take_is_the_one_that_aten_waits_for():

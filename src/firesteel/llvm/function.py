@@ -64,7 +64,8 @@ class Module:
             if used not in names:
                 parts.append(self.declarations.get(used) or self.definitions[used].external)
         width = self.machine.vector_bytes * 8
-        footer = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
+        attributes = "nounwind", f'"min-legal-vector-width"="{width}"', f'"prefer-vector-width"="{width}"'
+        footer = f"attributes #0 = {{ {' '.join([*attributes, *self.machine.system.function_attributes])} }}"
         return "\n\n".join([*parts, footer]) + "\n"
 
     def __str__(self) -> str:

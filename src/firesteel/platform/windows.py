@@ -32,6 +32,9 @@ LIBRARIES = (
 # The C++ functions that code imports by their Itanium names, as MSVC names them.
 DECORATED = {"_Z16THPVariable_WrapRKN2at10TensorBaseE": "?THPVariable_Wrap@@YAPEAU_object@@AEBVTensorBase@at@@@Z"}
 
+# The UNWIND_INFO of `push rbp; mov rbp, rsp`. torch walks the stack for each error, and would stray without it.
+FRAME_ON_RBP = bytes.fromhex("01040205 0403 0150")
+
 MEM_COMMIT_AND_RESERVE, MEM_RELEASE = 0x3000, 0x8000
 PAGE_READWRITE, PAGE_EXECUTE_READ = 0x04, 0x20
 THIS_PROCESS = -1
@@ -50,7 +53,9 @@ def _function(library: str, name: str, returns: Any, *arguments: Any) -> Callabl
 
 
 _kernel, _security = functools.partial(_function, "kernel32"), functools.partial(_function, "advapi32")
+AddFunctionTable = _kernel("RtlAddFunctionTable", c_int, c_void_p, c_uint32, c_uint64)
 CloseHandle = _kernel("CloseHandle", c_int, c_void_p)
+DeleteFunctionTable = _kernel("RtlDeleteFunctionTable", c_int, c_void_p)
 FlushInstructionCache = _kernel("FlushInstructionCache", c_int, c_void_p, c_void_p, c_size_t)
 GetModuleHandle = _kernel("GetModuleHandleW", c_void_p, c_wchar_p)
 GetProcAddress = _kernel("GetProcAddress", c_void_p, c_void_p, c_char_p)
@@ -82,7 +87,10 @@ class Windows(Platform):
 
     def map_code(self, code: bytes) -> Memory:
         """Pages of `mmap` can never be made executable."""
-        size = max(len(code), 1)
+        code = code.ljust(-(-len(code) // 4) * 4, b"\0")
+        table = len(code)  # which has one entry: the start and end of all the code, and where its frames are described
+        code += struct.pack("<3I", 0, table, table + 12) + FRAME_ON_RBP
+        size = len(code)
         if not (start := VirtualAlloc(None, size, MEM_COMMIT_AND_RESERVE, PAGE_READWRITE)):
             raise MemoryError(f"cannot map {size:,} bytes for machine code")
         memory = (ctypes.c_char * size).from_address(start)
@@ -91,6 +99,8 @@ class Windows(Platform):
         if not VirtualProtect(start, size, PAGE_EXECUTE_READ, byref(c_uint32())):
             raise CompilerError("the system does not allow this process to make memory executable")
         FlushInstructionCache(THIS_PROCESS, start, size)
+        when_freed(memory, DeleteFunctionTable, start + table)  # first: the last callback to be added is called first
+        AddFunctionTable(start + table, 1, start)
         return memory
 
     @staticmethod

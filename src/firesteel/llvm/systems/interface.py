@@ -19,6 +19,7 @@ class System(ABC):
     triples: ClassVar[Mapping[str, str]]
     # The machine code of routines that LLVM calls of its own accord, and that the linker supplies.
     support_routines: ClassVar[Mapping[str, bytes]] = {}
+    function_attributes: ClassVar[tuple[str, ...]] = ()  # LLVM's, for every function
 
     @abstractmethod
     def emit_clock(self, b: IRBuilder) -> SSAValue:

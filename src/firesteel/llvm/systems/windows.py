@@ -35,6 +35,7 @@ class Windows(System):
     name = "windows"
     triples = {"x86_64": "x86_64-pc-windows-msvc-elf"}
     support_routines = {"__chkstk": STACK_PROBE}
+    function_attributes = ('"frame-pointer"="non-leaf"',)  # which the loader's unwind table describes
 
     def emit_clock(self, b: IRBuilder) -> SSAValue:
         answers = b.stack(int64, 2)
