@@ -201,7 +201,8 @@ def graph_break(tracer: TorchTracer, msg: Value = NONE) -> Value:
 @models(
     mark_dynamic,  # marks are for a compiled function's inputs, and mean nothing inside it
     *(f"torch._dynamo.decorators.{name}" for name in _MARKS),
-    "torch._dynamo.mutation_guard.GenerationTracker.tag",  # once Dynamo has run, it notes each new module for itself
+    # Once Dynamo has run, it notes each new module for itself.
+    *(f"torch._dynamo.mutation_guard.{name}.tag" for name in ("GenerationTracker", "_GenerationTracker")),
     torch.compiler.cudagraph_mark_step_begin,
     *private("_C._log_api_usage_once"),
     # These only warn of a stream capture, which is never under way while tracing.
