@@ -24,13 +24,14 @@ class Pairing(NamedTuple):
     python: str
     torch: str
     from_conda: bool  # conda-forge's small CPU build, which loads LLVM's OpenMP runtime where PyPI's loads GNU's
+    pins: tuple[str, ...] = ()
 
 
 PAIRINGS = [
     Pairing("3.11", "2.13.0", from_conda=False),
     Pairing("3.12", "2.13.0", from_conda=True),
     Pairing("3.13", "2.16.0", from_conda=False),
-    Pairing("3.14", "2.11.0", from_conda=False),
+    Pairing("3.14", "2.11.0", from_conda=False, pins=("numpy<2.4",)),  # which its Triton's interpreter needs
 ]
 
 
@@ -45,7 +46,7 @@ def prepare(pairing: Pairing) -> Path:
         subprocess.run(["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", *packages], check=True)
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    wanted = [f"torch=={pairing.torch}", *project["dependencies"], *extras["test"], *extras["examples"]]
+    wanted = [f"torch=={pairing.torch}", *pairing.pins, *project["dependencies"], *extras["test"], *extras["examples"]]
     if not stamp.exists() or stamp.read_text().splitlines() != wanted:
         subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *wanted], check=True)
         stamp.write_text("\n".join(wanted))
