@@ -123,7 +123,7 @@ static void refuses(void) {
     REFUSES(c.inputs[0].shape[0] = INT64_MIN, BAD_SHAPE, "has size -9223372036854775808 in");
     REFUSES(c.inputs[2].shape[0] = 1, BAD_SHAPE, "'empty' has size 1 in dimension 0, which must be 0");
     REFUSES(c.inputs[1].shape[0] = 3, BAD_SHAPE, "must be 2, as in dimension 0 of input 'ids'");
-    REFUSES(c.inputs[0].shape[0] = c.inputs[1].shape[0] = 26, BAD_SHAPE, "n % 13 != 0, and are n = 26, m = 100");
+    REFUSES(c.inputs[0].shape[0] = c.inputs[1].shape[0] = 26, BAD_SHAPE, "n = 26, m = 100, and the model needs that n % 13 != 0");
     REFUSES(c.inputs[0].data = NULL, BAD_ARGUMENT, "input 'ids' has NULL for its data");
     REFUSES(c.outputs[1].data = NULL, BAD_ARGUMENT, "output 'team' has NULL for its data");
     REFUSES(c.inputs[0].data = (char *)c.ids + 4, BAD_ARGUMENT, "not aligned to 8 bytes");

@@ -103,6 +103,8 @@ def test_states_are_independent_and_can_be_copied_by_hand(lookup):
     assert second.tensors()["seen"].tolist() == [6, 0, 0]
     with pytest.raises(ValueError, match="has shape"):
         second.assign("seen", [1])
+    with pytest.raises(KeyError, match="no state is named 'sen'"):
+        second.assign("sen", [1])
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(second)
 

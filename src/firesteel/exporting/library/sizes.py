@@ -88,8 +88,8 @@ def resolver(program: ExportedProgram) -> Function:
                 message, reason = f"{message}: that is {{}}, where {known}", [text(b, str(size)), *values]
             b.fail_if(given.ne(wanted), Status.BAD_SHAPE, message, name_of(number), given, axis, wanted, *reason)
         for condition in program.conditions:
-            margin, message = _value(b, condition.margin, symbols), f"the sizes must satisfy {{}}, and are {known}"
-            b.fail_if(margin < 0, Status.BAD_SHAPE, message, text(b, condition.text), *values)
+            margin, message = _value(b, condition.margin, symbols), f"the sizes are {known}, and the model needs that"
+            b.fail_if(margin < 0, Status.BAD_SHAPE, message + " {}", *values, text(b, condition.text))
         for number, port in enumerate(program.outputs):
             for axis, size in enumerate(port.sizes):
                 b.store(shapes + (number * abi.MAX_RANK + axis), _value(b, size, symbols))

@@ -283,7 +283,9 @@ class State:
 
     def assign(self, name: str, value: Any) -> None:
         """Overwrite one tensor."""
-        number = {port.name: number for number, port in enumerate(_states)}[name]
+        if name not in (names := [port.name for port in _states]):
+            raise KeyError(f"no state is named {name!r}: {names}")
+        number = names.index(name)
         view, array = self._view(number), _states[number].take("state", value)
         if array.shape != view.shape:
             raise ValueError(f"state '{name}' has shape {view.shape}, and is given {array.shape}")
