@@ -169,7 +169,7 @@ def architectures(folder: Path, names: list[str]) -> bool:
     return not refused
 
 
-def start(folder: Path, names: list[str], rounds: int = 15) -> bool:
+def start(folder: Path, names: list[str], rounds: int = 41) -> bool:
     if not (folder / "minilm").exists():
         export(SUBJECTS["minilm"](), folder / "minilm")
     if not (folder / "minilm.onnx").exists():

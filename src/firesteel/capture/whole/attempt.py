@@ -33,7 +33,7 @@ _PLUMBING = ("_modules", "_parameters", "_buffers", "cell_contents")
 _SIDE_EFFECT = "it changes a Python object that outlives the call"
 _WEIGHT_HOOKS = os.path.join("torch", "nn", "utils", "")
 _REMOVE_HOOK = "Make the weight permanent first, with `remove_weight_norm`, `remove_spectral_norm` or `prune.remove`."
-_IN_PYTHON = "only Python can run this, since it reads or changes something outside the graph"
+_IN_PYTHON = "only Python can run this, since it is a custom operator, or reads or changes something outside the graph"
 _WARM_UP = "If only the first call does this, call the model once before exporting it."
 _KEEP_STATE = f"Keep state in a tensor that is written in place, as by `copy_`. {_WARM_UP}"
 

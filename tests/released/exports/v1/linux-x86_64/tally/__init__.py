@@ -7,14 +7,13 @@
 
 from __future__ import annotations
 
+import _thread
 import ctypes
-import json
 import os
 import struct
 import sys
+from contextlib import suppress
 from typing import Any
-
-import numpy as np
 
 __all__ = [
     "CheckError",
@@ -28,10 +27,35 @@ __all__ = [
     "set_threads",
 ]
 
-_FORMAT = 1
+# As in manifest.json. Importing `json` would take longer than all the rest of this file.
+manifest: dict[str, Any] = {'kind': 'firesteel export',
+ 'format': 1,
+ 'id': 'd7e3d167fbe63018d8d080271d9c32ed',
+ 'firesteel': '0.1.0',
+ 'model': 'Tally',
+ 'target': 'linux-x86_64',
+ 'variants': [{'instruction_set': 'avx512'}, {'instruction_set': 'avx2'}],
+ 'prefix': 'tally',
+ 'library': 'libtally.so',
+ 'files': ['manifest.json',
+           'weights.safetensors',
+           'libtally.so',
+           'tally.h',
+           '__init__.py'],
+ 'weights': {'file': 'weights.safetensors',
+             'id': '66a79f6bd7cc0104dbeed25360516e12',
+             'bytes': 4608},
+ 'sizes': [{'name': 'ids_dim0', 'min': 2, 'max': 16}],
+ 'conditions': [],
+ 'inputs': [{'name': 'ids', 'dtype': 'int64', 'shape': ['ids_dim0']}],
+ 'outputs': [{'name': 'rows', 'dtype': 'float32', 'shape': ['ids_dim0', 4]},
+             {'name': 'so_far', 'dtype': 'float32', 'shape': [4]}],
+ 'states': [{'name': 'total', 'dtype': 'float32', 'shape': [4]}]}
+
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _MAX_RANK = 16
 _ALIGNMENT = 64
+_EARLY_BYTES = 1 << 30  # of weights, that one thread checks in about the time of NumPy's import
 _ELF_HEADER = struct.Struct("<40xQ10xHH")
 _DTYPES = (
     *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
@@ -83,17 +107,22 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _read_manifest() -> dict[str, Any]:
+def _check_manifest(written: bytes) -> None:
     path = os.path.join(_FOLDER, "manifest.json")
     with open(path, "rb") as file:
-        try:
-            found = json.load(file)
-            number = int(found["format"])
-            if number <= _FORMAT:
-                return {key: str(found[key]) for key in ("id", "target", "prefix", "library")}
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{path} is damaged: {error!r}") from None
-    raise RuntimeError(f"{path} has format {number}, which is newer than this package's format {_FORMAT}")
+        if (text := file.read()) == written:
+            return
+    import json
+
+    try:
+        found = json.loads(text)
+        if (number := int(found["format"])) > (own := manifest["format"]):
+            raise RuntimeError(f"{path} has format {number}, which is newer than this package's format {own}")
+        is_ours = found["id"] == manifest["id"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from None
+    if not is_ours:
+        raise ValueError(f"{path} belongs to another export than {__file__}")
 
 
 def _require_whole(path: str) -> None:
@@ -105,34 +134,88 @@ def _require_whole(path: str) -> None:
         raise ValueError(f"{path} is damaged or cut short")
 
 
-def _open_library() -> tuple[dict[str, Any], dict[str, Any]]:
-    """Give its functions, and its own copy of the manifest."""
-    stated = _read_manifest()
+def _open_library() -> dict[str, Any]:
+    """Give its functions."""
     here = "windows-x86_64" if sys.platform == "win32" else f"{sys.platform}-{os.uname().machine}"
-    if stated["target"] != here:
-        raise OSError(f"{_FOLDER} was exported for {stated['target']}, and this is {here}")
+    if manifest["target"] != here:
+        raise OSError(f"{_FOLDER} was exported for {manifest['target']}, and this is {here}")
     if sys.platform == "linux":
-        _require_whole(os.path.join(_FOLDER, stated["library"]))
+        _require_whole(os.path.join(_FOLDER, manifest["library"]))
     # A path gives the library that it gave before, even if the folder has been exported anew. So the second try spells
     # the same path in a way that is this export's alone.
-    for detour in ("", "".join(f".{os.sep * (1 + ord(digit) % 8)}" for digit in stated["id"][:12])):
-        library = ctypes.CDLL(os.path.join(_FOLDER, detour + stated["library"]))
-        names = {name: f"{stated['prefix']}_{name}" for name in _SIGNATURES}
+    for detour in ("", "".join(f".{os.sep * (1 + ord(digit) % 8)}" for digit in manifest["id"][:12])):
+        library = ctypes.CDLL(os.path.join(_FOLDER, detour + manifest["library"]))
+        names = {name: f"{manifest['prefix']}_{name}" for name in _SIGNATURES}
         if not hasattr(library, names["describe"]):
             continue
         functions = {name: ctypes.CFUNCTYPE(*_SIGNATURES[name])((names[name], library)) for name in names}
-        own = json.loads(functions["describe"]().contents.manifest)
-        if own["id"] == stated["id"]:
-            return functions, own
-    raise ValueError(f"{stated['library']} in {_FOLDER} belongs to another export than its manifest")
+        if manifest["id"].encode() in (written := functions["describe"]().contents.manifest):
+            _check_manifest(written)
+            return functions
+    raise ValueError(f"{manifest['library']} in {_FOLDER} belongs to another export than {__file__}")
 
 
-_api, manifest = _open_library()
+_api = _open_library()
 
 
 def _call(name: str, *arguments: object) -> None:
     if status := _api[name](*arguments):
         raise _ERRORS[status - 1](_api["last_error"]().decode(errors="replace"))
+
+
+class _Handle:
+    """A running call holds its handles, so nothing is freed under it."""
+
+    def __init__(self, create: str, free: str, *arguments: object) -> None:
+        self._as_parameter_, self._free = _pointer(), _api[free]
+        _call(create, *arguments, ctypes.byref(self._as_parameter_))
+
+    def __del__(self) -> None:
+        self._free(self._as_parameter_)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a loaded model or its state cannot be copied or pickled")
+
+
+def _load(options: _Options) -> _Handle:
+    return _Handle("load", "free", os.fsencode(_FOLDER), ctypes.byref(options))
+
+
+def _weights_stamp() -> tuple[int, ...]:
+    found = os.stat(os.path.join(_FOLDER, manifest["weights"]["file"]))
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def _check_weights_early() -> None:
+    """Run beside NumPy's import, which keeps one core busy. The first load reports any fault."""
+    try:
+        with suppress(Exception):
+            stamp = _weights_stamp()
+            _load(_Options(threads=1))
+            _sound_weights.append(stamp)
+    finally:
+        _early_check.release()
+
+
+def _were_weights_checked() -> bool:
+    """Only the first load skips the check, and only if the file is as it was."""
+    with suppress(IndexError, OSError):
+        return _sound_weights.pop() == _weights_stamp()
+    return False
+
+
+_sound_weights: list[tuple[int, ...]] = []
+_early_check = _thread.allocate_lock()
+if "numpy" not in sys.modules and manifest["weights"]["bytes"] <= _EARLY_BYTES:
+    _early_check.acquire()
+    try:
+        _thread.start_new_thread(_check_weights_early, ())
+    except RuntimeError:  # the system has no thread to give
+        _early_check.release()
+
+import numpy as np  # noqa: E402
+
+_early_check.acquire()
 
 
 class _Port:
@@ -185,20 +268,6 @@ def _bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     return [*args, *(kwargs[name] for name in rest)]
 
 
-class _Handle:
-    """A running call holds its handles, so nothing is freed under it."""
-
-    def __init__(self, create: str, free: str, *arguments: object) -> None:
-        self._as_parameter_, self._free = _pointer(), _api[free]
-        _call(create, *arguments, ctypes.byref(self._as_parameter_))
-
-    def __del__(self) -> None:
-        self._free(self._as_parameter_)
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a loaded model or its state cannot be copied or pickled")
-
-
 class State:
     """The tensors that live from one call to the next, such as a language model's cache. Calls with one take turns."""
 
@@ -236,7 +305,9 @@ class State:
 
     def assign(self, name: str, value: Any) -> None:
         """Overwrite one tensor."""
-        number = {port.name: number for number, port in enumerate(_states)}[name]
+        if name not in (names := [port.name for port in _states]):
+            raise KeyError(f"no state is named {name!r}: {names}")
+        number = names.index(name)
         view, array = self._view(number), _states[number].take("state", value)
         if array.shape != view.shape:
             raise ValueError(f"state '{name}' has shape {view.shape}, and is given {array.shape}")
@@ -254,8 +325,8 @@ class Model:
 
     def __init__(self, threads: int = 0, instruction_set: str | None = None, check_weights: bool = True) -> None:
         """`threads` counts the caller's, and 0 stands for all processors. By default, the fastest variant is used."""
-        options = _Options(threads, None if instruction_set is None else instruction_set.encode(), not check_weights)
-        self._handle = _Handle("load", "free", os.fsencode(_FOLDER), ctypes.byref(options))
+        name = None if instruction_set is None else instruction_set.encode()
+        self._handle = _load(_Options(threads, name, not check_weights or _were_weights_checked()))
         self.instruction_set: str = _api["instruction_set"](self._handle).decode()
         self.state = self.new_state()
 
