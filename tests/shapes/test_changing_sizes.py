@@ -44,6 +44,11 @@ def test_pooling_and_circular_padding_keep_a_length_symbolic(needs_grad):
     assert agree(scenario, fullgraph=True)["graphs"] == 1
 
 
+def test_pooling_too_short_a_row_raises_eagers_error():
+    with pytest.raises(RuntimeError, match=r"max_pool1d\(\) Invalid computed output size"):
+        firesteel.compile(lambda x: F.max_pool1d(x, 5), dynamic=True)(torch.ones(2, 3, 4))
+
+
 def test_only_the_dimension_that_changed_is_generalised():
     shapes = []
 

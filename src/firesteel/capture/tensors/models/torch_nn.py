@@ -14,7 +14,7 @@ from torch.nn import Module, functional
 from torch.nn.modules import module as torch_module
 
 from firesteel.capture.interpreter import attributes
-from firesteel.capture.interpreter.exits import RunInCPython
+from firesteel.capture.interpreter.exits import RunInCPython, WillRaise
 from firesteel.capture.interpreter.tracer import Outcome, models, models_each, polyfills
 from firesteel.capture.interpreter.values import NONE, Const, Known, Symbolic, Value, Virtual, new_tuple
 from firesteel.capture.tensors.recording.op_arguments import fake_of, is_tensor, op_of
@@ -23,6 +23,7 @@ from firesteel.capture.tensors.recording.tensor_tracer import TorchTracer
 from firesteel.guards.helpers import next_count
 from firesteel.guards.kinds import Equals, Truth
 from firesteel.runtime.submodules import SLOT, CallRedirect
+from firesteel.support.interrupts import suppress
 from firesteel.torch_api.autograd import version
 from firesteel.torch_api.tracing import check, has_symbolic_geometry, pack_padded, private
 
@@ -156,27 +157,26 @@ def _normalize_and_average(
     return output
 
 
-@models_each(torch.max_pool1d, functional.max_pool1d)
+_WITH_INDICES = {
+    torch.max_pool1d: torch.max_pool1d_with_indices,
+    functional.max_pool1d: functional.max_pool1d_with_indices,
+}
+
+
+@models_each(*_WITH_INDICES)
 def max_pool1d(function: Any, tracer: TorchTracer, /, *args: Value, **kwargs: Value) -> Outcome:
     """Its checks in ATen would fix a symbolic length, and those of the variant with indices do not."""
     if args and tracer.env.type_of(args[0]) is Tensor and len(args) < 7:
         input, has_indices = fake_of(tracer, args[0]), tracer.truth(kwargs.get("return_indices", NONE))
         if input.is_floating_point() and has_symbolic_geometry(input) and not has_indices:
-            return tracer.inline(_max_pool1d, *args, **kwargs)
+            with suppress(WillRaise):  # the error is to be the function's own
+                return tracer.inline(_maxima, record(tracer, _WITH_INDICES[function], args, kwargs))
     return record(tracer, function, args, kwargs)
 
 
-def _max_pool1d(
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Tensor:
-    result, _ = functional.max_pool1d_with_indices(input, kernel_size, stride, padding, dilation, ceil_mode)
-    return result.contiguous() if result.is_cpu and not result.requires_grad else result  # as eager's own kernel
+def _maxima(pair: tuple[Tensor, Tensor]) -> Tensor:
+    values, _ = pair
+    return values.contiguous() if values.is_cpu and not values.requires_grad else values  # as eager's own kernel
 
 
 @models(pack_padded)
