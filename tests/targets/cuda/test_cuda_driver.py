@@ -37,6 +37,12 @@ def test_a_launch_arrives_whole_from_any_thread(seen):
     assert list(seen) == [2**31 - 1, 64, 1, 128, 1, 1, 70_000, STREAM + 1, (7 << 32) + 1, 101 << 32, *words, 0, 0, 0]
 
 
+def test_a_kernel_may_have_as_many_parameters_as_the_assembler_allows(seen):
+    count = 32_764 // 8 - 2  # and two of Triton's
+    driver.load(BINARY, DEVICE, count)(1, 1, range(count))
+    assert list(seen)[-6:] == list(range(6))
+
+
 def test_a_refusal_has_the_drivers_words(seen):
     with pytest.raises(driver.LaunchError, match="cuModuleLoadData failed: bad image"):
         driver.load(BINARY._replace(cubin=b"garbage"), DEVICE, 1)

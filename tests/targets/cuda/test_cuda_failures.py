@@ -1,6 +1,7 @@
 """Triton compiles at launch, so it can fail in any call. That costs one warning, and no effect happens twice."""
 
 import contextlib
+import threading
 import warnings
 from unittest import mock
 
@@ -104,6 +105,18 @@ def test_a_new_specialisation_repeats_no_write_and_no_draw(triton, program, kern
         actual = observe(firesteel.compile(program, dynamic=True))
     assert triton.launches
     torch.testing.assert_close(actual, observe(program))
+
+
+@pytest.mark.parametrize("culprit", ["compiler", "threads"])
+def test_trouble_with_compiling_side_by_side_costs_nothing(triton, culprit, monkeypatch):
+    """Python's parser is not thread-safe before 3.11.8, and no pool takes work once the main thread has ended."""
+    monkeypatch.setenv("FIRESTEEL_STRICT", "1")
+    if culprit == "compiler":
+        triton.fails = lambda _: threading.current_thread() is not threading.main_thread()
+    else:
+        monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    torch.testing.assert_close(firesteel.compile(wave, verify="never")(sample(9)), wave(sample(9)))
+    assert triton.launches
 
 
 def test_strict_mode_raises(triton, monkeypatch):

@@ -7,15 +7,20 @@ from unittest import mock
 
 import pytest
 import torch
+from region_harness import Compiled, aten
 from torch import nn
+from torch._higher_order_ops import scan
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from triton_harness import DEVICE, ON_GPU, indices, sample, triton_target
 
 import firesteel
+from firesteel.options import Options
 from firesteel.report.logs import captured
 from firesteel.runtime.cuda import graphs
+from firesteel.runtime.ops.host_support import KernelError
 from firesteel.support.strides import span
+from firesteel.targets.cuda.compile import compile_graph
 
 
 def by_address(tensor):
@@ -142,6 +147,27 @@ def test_a_cache_is_written_in_place_once_a_call():
         torch.testing.assert_close(*states)
 
 
+@pytest.mark.skipif(ON_GPU, reason="eager's own error would end the process's use of CUDA")
+@pytest.mark.parametrize("is_undone", [False, True])
+def test_a_check_ahead_of_a_loop_holds_back_the_writes_behind_it(is_undone):
+    """The host reads the flag around a loop, but in a replay only at the end."""
+
+    def step(state, table, picks):
+        last, _ = scan(lambda carry, x: ((carry + x).cos(), x * 2), table[0] * 0, table[picks])
+        state[1].add_(last)
+        return state @ table.T if is_undone else None
+
+    (fast, recordings), table, picks = compiled(step, fullgraph=True), sample(9, 4), indices(9, 5)
+    states = sample(64, 4), sample(64, 4)
+    with captured("output_code") as texts:
+        for _ in range(4):
+            torch.testing.assert_close(fast(states[0], table, picks), step(states[1], table, picks))
+    assert recordings() == 1 and ("undo_log" in texts[0]) == is_undone
+    with pytest.raises(IndexError):
+        fast(states[0], table, picks.fill_(9))
+    torch.testing.assert_close(*states)
+
+
 def test_training_replays_forward_and_backward():
     model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)).to(DEVICE)
     fast, recordings = compiled(model)
@@ -163,6 +189,25 @@ def test_saved_tensors_are_lent_until_their_backward_pass():
     torch.testing.assert_close(list(map(gradients, waiting)), [gradients(model(x)) for x in inputs])
 
 
+def test_nothing_is_lent_to_a_saved_tensor_hook():
+    """One that offloads reads its tensor later, on its own stream, and holds only the memory, by `record_stream`."""
+    model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 1)).to(DEVICE)
+    (fast, recordings), addresses = compiled(model, verify="never"), []
+
+    def pack(tensor):
+        addresses.append(tensor.data_ptr())
+        return tensor.clone()
+
+    lendable = lambda: {each.data_ptr() for each in graphs._lendable}
+    for shift in range(4):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            losses = [function(sample(3, 8) + shift).sum() for function in (fast, model)]
+        torch.testing.assert_close(*(torch.autograd.grad(loss, model[0].weight) for loss in losses))
+        assert addresses and lendable().isdisjoint(addresses)
+        addresses.clear()
+    assert recordings() >= 2 and lendable()
+
+
 def test_a_change_of_precision_reaches_the_products():
     x, function = sample(256, 256), lambda x: (x @ x).sin()
     fast, recordings = compiled(function, verify="never")
@@ -174,21 +219,21 @@ def test_a_change_of_precision_reaches_the_products():
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_a_failed_check_is_seen_by_its_own_call_alone(mode):
-    def checked(x):
-        torch._check_tensor_all(x > -50)
-        return (x @ x).sin()
-
-    fast, good = firesteel.compile(checked, mode=mode, fullgraph=True), sample(64, 64)
+    """It runs the bare artifact, since eager's own error would end the process's use of CUDA."""
+    function = lambda x, picks: [aten.sin.default(aten.index_select.default(x, 0, picks) @ x)]
+    x, good, before = sample(64, 64), indices(64, 7), firesteel.stats()
+    graph = Compiled(function, x, good).reference
+    run = compile_graph(graph.module, Options(mode=mode), DEVICE).load()
     for turn in range(12):
+        picks = good + 64 * (turn % 3 == 2)
         if ON_GPU:
             torch.cuda._sleep(5_000_000)  # the host is ahead, and must not see the last call's flag
         if turn % 3 == 2:
-            with pytest.raises(RuntimeError, match="Expected cond to be True"):
-                fast(good - 100)
+            with pytest.raises(KernelError):
+                run(x, picks)
         else:
-            reruns = firesteel.stats()["reruns"]
-            torch.testing.assert_close(fast(good + 0), checked(good), rtol=1e-4, atol=1e-4)
-            assert firesteel.stats()["reruns"] == reruns
+            torch.testing.assert_close(list(run(x, picks)), function(x, picks), rtol=1e-4, atol=1e-4)
+    assert bool((firesteel.stats() - before)["cuda_graphs"]) == (mode == "reduce-overhead")
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")

@@ -130,6 +130,14 @@ def test_integers_of_any_sign_and_alignment(launches):
         torch.testing.assert_close(fast(sample(size), n), function(sample(size), n))
 
 
+def test_no_kernel_is_specialized_on_the_bits_of_a_float(launches):
+    function = lambda x, a, b: x * a + b
+    fast, x = firesteel.compile(function, dynamic=True, fullgraph=True), sample(32)
+    for a, b in [(0.1, 0.3), (0.7, 0.9), (0.5, 0.3), (0.1, 0.25), (0.5, 0.25)]:
+        torch.testing.assert_close(fast(x, a, b), function(x, a, b))
+    assert len({each.kernel for each in launches[1:]}) == 1  # a float may turn symbolic only as it changes
+
+
 @slow
 def test_wide_indices(launches, monkeypatch):
     monkeypatch.setattr(launch, "INT32_BOUND", 0)

@@ -20,7 +20,7 @@ from firesteel.torch_api.native import raw_cuda_stream
 WARP = 32
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # a `CUfunction_attribute`
 CONFIG = "<7I4xQ16x"  # `CUlaunchConfig`: the grid, the block, shared memory, the stream, and no attributes
-MOST_PARAMETERS = 512  # a kernel may have 4 KB of them
+MOST_PARAMETERS = 4100  # the assembler refuses a kernel with 32 KB of them
 TRITONS_PARAMETERS = 4  # room for the scratch pointers that it appends, which our kernels do not use
 
 Launch = Callable[[int, int, Sequence[int]], None]  # the grid's two sizes, and a word for each parameter

@@ -26,7 +26,7 @@ from firesteel.runtime.cuda.error_flag import RecordedFlag, recorded_flag
 from firesteel.runtime.ops.host_support import KernelError, bump_versions
 from firesteel.support.interrupts import suppress, synchronous
 from firesteel.support.strides import flat_view
-from firesteel.torch_api.autograd import set_version, version
+from firesteel.torch_api.autograd import has_saved_tensor_hooks, set_version, version
 from firesteel.torch_api.native import copy_each, cuda_precision, forget_cublas_workspaces, storage_users
 
 MOST_RECORDINGS = 16  # of one program; each keeps the memory of a whole call
@@ -104,6 +104,7 @@ class _Recording:
         self._replay, self._copied, self._outputs, self._flag = replay, copied, outputs, flag
         self._results = _Copies({at: outputs[at] for at in _positions(outputs[:visible], torch.Tensor)})
         self._lent = [at for at in _positions(outputs, torch.Tensor) if at >= visible]
+        self._saved = _Copies({at: outputs[at] for at in self._lent})
         self._storages = [outputs[at].untyped_storage() for at in self._lent]
         self._users = list(map(storage_users, self._storages))
         _lendable.update(self._storages)
@@ -117,8 +118,11 @@ class _Recording:
         self._replay()
         results = list(self._outputs)
         self._results.clone_into(results)
-        for at in self._lent:
-            results[at] = results[at].detach()
+        if self._lent and has_saved_tensor_hooks():  # one may read its tensor on another stream, without holding it
+            self._saved.clone_into(results)
+        else:
+            for at in self._lent:
+                results[at] = results[at].detach()
         if self._flag.has_failed():
             for undo, *arguments in reversed(self._flag.undo_log or ()):
                 undo(*(inputs[each.position] if isinstance(each, _InputPosition) else each for each in arguments))

@@ -27,6 +27,7 @@ from firesteel.runtime.cuda import binaries
 from firesteel.runtime.cuda.binaries import ALIGNMENT, Specialization
 from firesteel.runtime.cuda.blocks import KernelForm, StoreOrder, choose_config
 from firesteel.runtime.cuda.driver import Launch, LaunchError
+from firesteel.support.interrupts import suppress
 
 INT32_BOUND = 2**31 - 2**21  # below it indices are int32, with room for the lanes that overhang a loop
 MOST_THREADS = 8  # that compile
@@ -46,6 +47,7 @@ class Launcher:
 
     A call gives the number of points, the length of the longest serial loop, a bound on indices, a tensor for each of
     `pointers`, and integers. `whole`, `stages` and `last` are sources. `rows` and `partials` are the dtypes of scratch.
+    `floats` are the positions of the parameters that hold a float's bits, on which nothing is specialized.
     """
 
     device: torch.device
@@ -56,6 +58,7 @@ class Launcher:
     stages: Sequence[str] = ()
     last: str | None = None
     partials: Sequence[torch.dtype] = ()
+    floats: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         self._plans: dict[Hashable, _Plan] = {}
@@ -102,6 +105,7 @@ class Launcher:
             grids = [*((stage, splits) for stage in self.stages), *([(self.last, 1)] if self.last else [])]
             scratch = [(points * splits, dtype) for dtype in self.partials]
         parameters = *self.pointers, *[None] * (len(aligned) - self._tensors), *(dtype for _, dtype in scratch)
+        aligned = tuple(each and at not in self.floats for at, each in enumerate(aligned))
         common = parameters, aligned + (True,) * len(scratch), config, index_bound >= INT32_BOUND
         launches = [(binaries.load(Specialization(text, *common), self.device), programs, y) for text, y in grids]
         return _Plan(launches, scratch)
@@ -118,11 +122,15 @@ def irreversible() -> Iterator[None]:
 
 
 def _prepare_all(launches: Sequence[tuple[Any, ...]], stop: threading.Event) -> None:
-    """Triton's passes and NVIDIA's assembler run without the GIL. Launches of one kernel share a thread."""
+    """Triton's passes and NVIDIA's assembler run without the GIL. Launches of one kernel share a thread.
+
+    What fails here is left to its launch, which compiles alone: before 3.11.8, Python's parser is not thread-safe.
+    """
     by_kernel = defaultdict(list)
     for launcher, *arguments in launches:
         by_kernel[id(launcher)].append(functools.partial(launcher.prepare, *arguments))
-    with ThreadPoolExecutor(min(current_platform().cores(), MOST_THREADS)) as pool:
+    # A pool refuses work with `RuntimeError` if no thread is to be had, or once the main thread has ended.
+    with suppress(LaunchError, RuntimeError), ThreadPoolExecutor(min(current_platform().cores(), MOST_THREADS)) as pool:
         list(pool.map(lambda jobs: [job() for job in jobs if not stop.is_set()], by_kernel.values()))
 
 

@@ -2,6 +2,7 @@
 
 Reading the error flag waits for the GPU. So it is read as late as can be: at the end of the call, or before an
 operator whose effects could not be undone. A kernel that writes an input for good tests it on the GPU instead.
+In a CUDA graph every read is put off to the end, so no write relies on one.
 
 If Triton fails, the call starts again in ATen. So the kernels that follow an irreversible effect are compiled ahead
 of it.
@@ -130,10 +131,11 @@ class CudaLaunches:
         self.expected: dict[str, None] = {}  # the launches whose sizes are static, with a 0 for each tensor
         self._program, self._device = program, device
         self._arena_views: dict[torch.dtype, HostVariable] = {}
+        self._may_have_failed = False  # an earlier kernel has a check
         self._is_unchecked = False  # a kernel may have set the flag since the host last read it
         self._unread: HostStatement | None = None  # the latest sending of the flag
         self._superseded: list[HostStatement] = []  # sendings that another follows before the host reads any
-        self._has_undo = False
+        self._has_undo = any(isinstance(step, ir.Launch) and step.undo for step in analysis.walk(program.steps))
         self._first_effect: HostStatement | ir.Region | None = None  # that cannot be undone
         self._early_scalars = {each.name for each in leaves(program.inputs, ir.Scalar)}  # known before it
         self._preparations: list[HostStatement] = []
@@ -200,18 +202,17 @@ class CudaLaunches:
 
     def _launch(self, launch: ir.Launch) -> list[HostStatement]:
         writes_input = any(buffer.storage is ir.Storage.INPUT for buffer in analysis.writes(launch))
-        run = self._run(launch, is_gated=writes_input and self._is_unchecked and not launch.undo)
+        run = self._run(launch, is_gated=writes_input and self._may_have_failed and not launch.undo)
         statements: list[HostStatement] = [run]
         if launch.undo:
             undo = self._run(launch.undo, is_gated=False)
             statements = [RuntimeCall(HostVariable(undo.entry, "prepare"), undo.arguments), run, host.LogUndo(undo)]
-            self._has_undo = True
         elif writes_input:
             self._first_effect = self._first_effect or run
         if self._first_effect is not None:
             self._prepare_early(launch, run)
         if analysis.may_fail(launch):
-            self._is_unchecked = True
+            self._may_have_failed = self._is_unchecked = True
         return statements
 
     def _prepare_early(self, launch: ir.Launch, run: host.RunKernels) -> None:

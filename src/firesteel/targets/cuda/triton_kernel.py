@@ -81,6 +81,9 @@ class TritonKernel:
             if any(isinstance(each, ir.Store | ir.Check) for each in self.kernel.body):
                 arguments.append(f"last={quoted(loops)}")
             arguments.append(f"partials={[value.dtype for value in self.reductions]}")
+        first = len(self.kernel.pointers) + self.takes_flag + len(self.variant.offsets)
+        if floats := [at for at, scalar in enumerate(self.kernel.scalars, first) if scalar.type is float]:
+            arguments.append(f"floats={floats}")
         return f"{self.entry} = Launcher({', '.join(arguments)})\n"
 
 
