@@ -166,6 +166,18 @@ def test_what_follows_a_strided_convolution_is_assumed_not_to_be_empty(export):
         exported.check(randn(2, 4, length))
 
 
+def test_if_the_cases_run_out_they_serve_the_sizes_nearest_to_the_example(export):
+    def model(x):
+        return x + sum(1 for size in x.shape for limit in (2, 4, 8, 16) if size > limit)
+
+    with pytest.warns(firesteel.FiresteelWarning, match="has its 8 cases"):
+        exported = export(model, dynamic(randn(20, 20), 0, 1, max=40))
+    for shape in ((9, 9), (40, 9), (16, 17)):
+        exported.check(randn(shape))
+    with pytest.raises(ValueError, match="range 5 to 40"):
+        exported.run(randn(1, 1))
+
+
 def test_a_size_that_python_needs_is_an_error(export):
     def by_name(x):
         return x * len(str(len(x)))

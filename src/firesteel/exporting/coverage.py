@@ -34,20 +34,31 @@ def cover(call: ExampleCall, trace: Trace) -> list[Case]:
     """Give the cases, the most general first."""
     cases = _first_cases(call, trace)
     base, failing = cases[0].point, list[Point]()  # the sizes, among those of a point, at which the model raises
+    seen: set[tuple[int, ...]] = set()
 
     def is_new(point: Point) -> bool:
+        if (sizes := tuple(point.values())) in seen:
+            return False
+        seen.add(sizes)
         is_known_to_fail = any(each.items() <= point.items() for each in failing)
         return not (is_known_to_fail or any(each.domain.holds(point) for each in cases))
 
+    def candidates() -> Iterator[Point]:
+        """The nearest come first. So if the cases run out, the sizes that are left are the least likely."""
+        points = (each for it in groupings for each in itertools.islice(_points(call, cases, it), MOST_POINTS))
+        distance = lambda point: sorted((abs(math.log(point[name] / base[name])) for name in base), reverse=True)
+        return filter(is_new, sorted(points, key=distance))
+
     groupings = _alike(call, cases[0]), _independent(call, cases[0])
-    points = lambda: (each for it in groupings for each in itertools.islice(_points(call, cases, it), MOST_POINTS))
-    while point := next(filter(is_new, points()), None):
+    points = candidates()
+    while point := next(points, None):
         if len(cases) == MOST_CASES:
             _give_up(call, cases, point)
             break
         try:
             cases.append(trace(point))
             assert cases[-1].domain.holds(point), f"the case for {point} serves only {cases[-1].domain}"
+            points = candidates()
         except synchronous(RefusedError) as refusal:
             if not refusal.raises:
                 hint = "Narrow the range with mark_dynamic, if such sizes are not needed."
