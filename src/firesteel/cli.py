@@ -249,6 +249,8 @@ def self_check() -> int:
         except Exception as error:
             passed = False
             print(f"FAILED  {name}: {error}", flush=True)
+    if passed:
+        print(self_test.PASSED, flush=True)
     return 0 if passed else 1
 
 

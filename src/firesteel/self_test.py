@@ -23,6 +23,9 @@ from firesteel.support.interrupts import suppress, synchronous
 
 SWITCH = "FIRESTEEL_SELF_TEST"
 COMMAND = "-m", "firesteel", "doctor", "--checks"
+PASSED = "All checks have passed."  # the child's last words. Its status is always 0 to a parent that ignores SIGCHLD
+PASSED_ON = "FIRESTEEL_CPU", "FIRESTEEL_CACHE_DIR"  # our other variables are for the program, and not for its self-test
+FAILURE_SECONDS = 24 * 3600  # for which one is believed, since the machine may only have been busy or short of memory
 LONGEST_SECONDS = 300
 POLL_SECONDS = 0.05
 
@@ -53,11 +56,12 @@ def run_again() -> str:
 
 @functools.cache
 def _failure() -> str:
-    if isinstance(failure := cache.get("self_test", _key()), str):
-        return failure
+    match cache.get("self_test", _key()):
+        case str(failure), float(when) if not failure or abs(time.time() - when) < FAILURE_SECONDS:
+            return failure
     verdict = _run_child()
     if verdict.is_lasting:
-        cache.put("self_test", _key(), verdict.failure)
+        cache.put("self_test", _key(), (verdict.failure, time.time()))
     return verdict.failure
 
 
@@ -67,7 +71,8 @@ def _key() -> str:
 
 def _run_child() -> Verdict:
     python = os.fsdecode(multiprocessing.spawn.get_executable() or "")
-    if not os.path.basename(python).lower().startswith("python"):  # a frozen or embedding program would start itself
+    is_frozen = hasattr(sys, "frozen") and python == sys.executable
+    if is_frozen or "python" not in os.path.basename(python).lower():  # the program would start itself
         return Verdict("this program has no Python to run it with", is_lasting=False)
     try:
         child = subprocess.Popen(
@@ -97,20 +102,28 @@ def _run_child() -> Verdict:
 
 
 def _environment() -> dict[str, str]:
-    others = {name: value for name, value in os.environ.items() if not name.startswith("FIRESTEEL_")}
-    ours = {SWITCH: "0", "FIRESTEEL_STRICT": "1", "FIRESTEEL_CPU": os.environ.get("FIRESTEEL_CPU", "")}
-    path = os.pathsep.join(os.path.abspath(each) for each in sys.path)
-    return {**others, **ours, "PYTHONPATH": path, "PYTHONIOENCODING": "utf-8"}
+    """The verdict serves later programs too. So a team is tried even if this one has a single thread."""
+    return {
+        **{name: text for name, text in os.environ.items() if name in PASSED_ON or not name.startswith("FIRESTEEL_")},
+        SWITCH: "0",
+        "FIRESTEEL_STRICT": "1",
+        "OMP_NUM_THREADS": "2",
+        "MKL_NUM_THREADS": "2",
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "PYTHONIOENCODING": "utf-8",
+        "PYTHONWARNINGS": "",
+    }
 
 
 def _verdict(status: int, output: str) -> Verdict:
     lines = output.strip().splitlines()
-    if status == 0:
+    if status == 0 and PASSED in lines:
         return Verdict("")
-    if status == 1 and lines:
-        said = next((line for line in lines if line.startswith("FAILED")), lines[-1])
-        return Verdict(said.removeprefix("FAILED").strip().rstrip("."))
-    if -status in signal.valid_signals():
-        name = signal.Signals(-status).name
-        return Verdict(f"its process was ended by {name}", is_lasting=name not in ("SIGKILL", "SIGTERM"))
-    return Verdict(f"its process ended with the status {status:#x}")
+    if status not in (0, 1):
+        names = {-each: each.name for each in signal.Signals}
+        how = f"was ended by {names[status]}" if status in names else f"ended with the status {status:#x}"
+        return Verdict(f"its process {how}", is_lasting=names.get(status) not in ("SIGKILL", "SIGTERM"))
+    if failed := next((line for line in lines if line.startswith("FAILED")), None):
+        return Verdict(failed.removeprefix("FAILED").strip().rstrip("."))
+    # Windows gives a killed process the status 1, and Python gives it to one that has no memory to import torch in.
+    return Verdict(lines[-1].rstrip(".") if status and lines else "its process ended early", is_lasting=False)

@@ -1,8 +1,10 @@
 """An unproven platform is tried in a child process, once. Where native code cannot run, one warning says so."""
 
+import os
 import signal
 import subprocess
 import sys
+import time
 import warnings
 
 import pytest
@@ -16,6 +18,8 @@ from firesteel.errors import CompilerError
 from firesteel.llvm import machine
 from firesteel.platform import Library, current_platform
 from firesteel.platform.interface import Platform
+
+PASSES = f"print({self_test.PASSED!r})"
 
 
 def as_in_a_new_process():
@@ -75,7 +79,7 @@ def test_the_real_one_passes_and_is_run_once_for_an_installation(children, monke
 
 
 def test_another_installation_is_tested_anew(children, child_runs, monkeypatch):
-    child_runs("")
+    child_runs(PASSES)
     for torch_version in ("one", "other", "one"):
         monkeypatch.setitem(store._fixed_parts(), "torch", torch_version)
         as_in_a_new_process()
@@ -88,10 +92,9 @@ def test_another_installation_is_tested_anew(children, child_runs, monkeypatch):
     [
         ("import os; os.abort()", "status 0x" if sys.platform == "win32" else "ended by SIGABRT"),
         ("print('ok  this'); print('FAILED  that: it differs'); print('by 1'); exit(1)", "here: that: it differs. "),
-        ("raise ImportError('no caf\\xe9')", "ImportError: no caf\xe9"),
         ("import time; time.sleep(600)", "did not end"),
     ],
-    ids=["crash", "mismatch", "error", "hang"],
+    ids=["crash", "mismatch", "hang"],
 )
 def test_a_failure_costs_one_warning_and_is_remembered(source, reason, children, child_runs, no_native_code):
     child_runs(source)
@@ -115,7 +118,7 @@ def test_under_strict_a_failure_raises_each_time(child_runs, monkeypatch):
 def test_doctor_replaces_the_verdict(child_runs, capsys, monkeypatch):
     child_runs("exit(3)")
     assert warnings_of_two_functions()
-    child_runs("")
+    child_runs(PASSES)
     monkeypatch.setattr(cli, "SELF_CHECKS", {})
     assert cli.main(["doctor"]) == 0 and "passed, in a process of its own" in capsys.readouterr().out
     child_runs("exit(3)")
@@ -123,11 +126,51 @@ def test_doctor_replaces_the_verdict(child_runs, capsys, monkeypatch):
     self_test.require_native_code()
 
 
-@pytest.mark.posix
-def test_a_child_that_was_killed_from_outside_says_nothing_of_the_installation(child_runs):
-    child_runs("import signal; signal.raise_signal(signal.SIGKILL)")
+def test_a_failure_is_believed_for_a_day_and_a_pass_for_good(children, child_runs, monkeypatch):
+    child_runs("exit(3)")
     assert warnings_of_two_functions()
-    child_runs("")
+    child_runs(PASSES)
+    now = time.time()
+    for days in (2, 200):
+        monkeypatch.setattr(time, "time", lambda days=days: now + days * 24 * 3600)
+        as_in_a_new_process()
+        self_test.require_native_code()
+    assert len(children) == 2
+
+
+def test_the_child_has_a_team_and_the_users_folder_whatever_the_program_has(child_runs, monkeypatch):
+    for name, value in {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "PYTHONWARNINGS": "error"}.items():
+        monkeypatch.setenv(name, value)
+    names = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "FIRESTEEL_CACHE_DIR"
+    child_runs(f"import os, warnings; warnings.warn('old'); exit(' '.join(map(os.environ.get, {names})))")
+    assert self_test.run_again() == f"2 2 {os.environ['FIRESTEEL_CACHE_DIR']}"
+
+
+@pytest.mark.posix
+def test_a_crash_is_seen_by_a_program_that_ignores_its_children(child_runs, no_native_code):
+    child_runs("import os; os.abort()")
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        (text,) = warnings_of_two_functions()
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+    assert "ended early" in text
+
+
+@pytest.mark.parametrize(
+    "source, reason",
+    [
+        pytest.param("import signal; signal.raise_signal(signal.SIGKILL)", "SIGKILL", marks=pytest.mark.posix),
+        ("exit(1)", "ended early"),
+        ("raise OSError('the caf\\xe9 is full')", "OSError: the caf\xe9 is full"),
+    ],
+    ids=["killed", "killed on Windows", "no start"],
+)
+def test_a_child_that_was_stopped_from_outside_says_nothing_of_the_installation(source, reason, child_runs):
+    child_runs(source)
+    (text,) = warnings_of_two_functions()
+    assert reason in text
+    child_runs(PASSES)
     as_in_a_new_process()
     self_test.require_native_code()
 
@@ -142,19 +185,23 @@ def test_ctrl_c_ends_the_child_and_leaves_no_verdict(children, child_runs, monke
         patch.setattr(subprocess.Popen, "communicate", interrupted)
         firesteel.compile(lambda x: x * 2)(torch.ones(1))
     assert children[0].wait(60)
-    child_runs("")
+    child_runs(PASSES)
     self_test.require_native_code()
 
 
-def test_a_frozen_program_is_not_started_again(children, monkeypatch):
-    monkeypatch.setattr("multiprocessing.spawn.get_executable", lambda: "game.exe")
+@pytest.mark.parametrize("program, is_frozen", [("game.exe", False), ("pythonProject.exe", True)])
+def test_a_frozen_or_embedding_program_is_not_started_again(program, is_frozen, children, monkeypatch):
+    monkeypatch.setattr("multiprocessing.spawn.get_executable", lambda: program)
+    monkeypatch.setattr(sys, "executable", program)
+    if is_frozen:
+        monkeypatch.setattr(sys, "frozen", True, raising=False)
     (text,) = warnings_of_two_functions()
     assert "no Python to run it with" in text and "FIRESTEEL_SELF_TEST=0" in text and not children
 
 
 @pytest.mark.parametrize("has_run, switch, runs", [(True, "", 0), (True, "1", 1), (False, "0", 0), (False, "", 1)])
 def test_when_it_runs(has_run, switch, runs, children, child_runs, monkeypatch):
-    child_runs("")
+    child_runs(PASSES)
     monkeypatch.setattr(type(current_platform()), "has_run_on_hardware", has_run)
     monkeypatch.setenv("FIRESTEEL_SELF_TEST", switch)
     self_test.require_native_code()
@@ -163,7 +210,7 @@ def test_when_it_runs(has_run, switch, runs, children, child_runs, monkeypatch):
 
 @pytest.fixture(params=["system", "processor", "self-test"])
 def obstacle(request, monkeypatch, child_runs, no_native_code):
-    child_runs("exit(3)" if request.param == "self-test" else "")
+    child_runs("exit(3)" if request.param == "self-test" else PASSES)
     if request.param == "system":
         monkeypatch.setattr("firesteel.platform._current", Platform())
     if request.param == "processor":
