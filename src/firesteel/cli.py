@@ -304,7 +304,8 @@ def _cache() -> Rows:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FiresteelWarning)
         refusal = folder.refusal()
-    is_writable = os.access(next(path for path in folder.entries().parents if path.exists()), os.W_OK)
+    nearest = next(filter(os.path.exists, folder.entries().parents), None)  # a whole drive may be missing
+    is_writable = nearest is not None and os.access(nearest, os.W_OK)
     return [
         ("cache folder", str(folder.location())),
         ("cache state", f"off: {refusal}" if refusal else "on" if is_writable else "read-only"),

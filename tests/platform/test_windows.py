@@ -15,8 +15,9 @@ import pytest
 import torch
 
 import firesteel
-from firesteel import cache
+from firesteel import cache, cli
 from firesteel.cache import folder
+from firesteel.exporting.folder import staged
 from firesteel.llvm import machine
 from firesteel.llvm.codegen import machine_code
 from firesteel.llvm.function import Module
@@ -24,6 +25,7 @@ from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.platform import Image, Library, current_platform
 from firesteel.process.shield import run_in_thread
 from firesteel.runtime.cpu import binding
+from firesteel.support import private_files
 from firesteel.torch_api import unsafe
 
 pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="it needs Windows")
@@ -181,6 +183,33 @@ def test_a_folder_that_others_can_write_to_is_refused():
     open_to_everyone(folder.location())
     with pytest.warns(firesteel.FiresteelWarning, match="another user can write.*icacls"):
         assert cache.get("test", "key") is None and not cache.put("test", "other", 2)
+
+
+def test_only_a_folder_outside_the_profile_gets_rights_of_its_own(tmp_path, monkeypatch):
+    """Those are its owner's, and the owner of what an elevated process makes is not the user."""
+    (home := tmp_path / "Profile").mkdir()
+    monkeypatch.setenv("USERPROFILE", str(home).upper())
+    modes, mkdir = {}, os.mkdir
+    monkeypatch.setattr(os, "mkdir", lambda path, mode: mkdir(path, mode) or modes.update({path.name: mode}))
+    for path in (home / "cache" / "entries", tmp_path / "shared"):
+        private_files.make_folder(path)
+    assert modes == {"cache": 0o777, "entries": 0o777, "shared": 0o700}
+
+
+def test_an_export_inherits_the_rights_of_the_folder_that_it_goes_into(tmp_path, monkeypatch):
+    """A renamed folder keeps those of the one that it was made in."""
+    modes, mkdir = set(), os.mkdir
+    monkeypatch.setattr(os, "mkdir", lambda path, mode: mkdir(path, mode) or modes.add(mode))
+    with pytest.raises(ZeroDivisionError), staged(tmp_path / "model"):
+        raise ZeroDivisionError
+    assert modes == {0o777} and not list(tmp_path.glob(".firesteel*"))
+
+
+def test_a_cache_on_a_drive_that_is_missing_only_stores_nothing(monkeypatch, capsys):
+    drive = next(f"{letter}:\\" for letter in "QRSTUVW" if not os.path.exists(f"{letter}:\\"))
+    monkeypatch.setenv("FIRESTEEL_CACHE_DIR", f"{drive}cache")
+    assert not cache.put("kind", "key", 1) and cache.get("kind", "key") is None
+    assert cli.main(["cache", "info"]) == 0 and "read-only" in capsys.readouterr().out
 
 
 def test_an_entry_that_others_can_write_to_is_a_miss():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-import tempfile
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,7 +40,8 @@ def _holds_working_directory(folder: Path) -> bool:
 def staged(folder: Path) -> Iterator[Path]:
     """Give an empty folder to fill. Unless the block raises, that then becomes `folder`."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    beside = Path(tempfile.mkdtemp(prefix=".firesteel-export-", dir=folder.parent))
+    beside = folder.with_name(f".firesteel-export-{os.urandom(4).hex()}")
+    beside.mkdir(mode=0o777 if sys.platform == "win32" else 0o700)  # on Windows the export would inherit 0o700
     new, old = beside / "new", beside / "old"
     try:
         new.mkdir()

@@ -81,7 +81,7 @@ class Windows(Platform):
     mutex_functions = "_Mtx_lock", "_Mtx_unlock"
     unlocked_mutexes = (struct.pack("i68xii", 2, -1, 0),)  # its kind, its lock, the thread that holds it, and how often
     mutex_padding = range(4, 8)
-    way_to_privacy = "icacls FOLDER /inheritance:r /grant:r %USERNAME%:(OI)(CI)F"
+    way_to_privacy = 'icacls FOLDER /inheritance:r /grant:r "USER:(OI)(CI)F"'
 
     # Machine code
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 
 
@@ -23,7 +24,17 @@ def touch(path: str | os.PathLike[str]) -> None:
 def make_folder(folder: Path) -> None:
     """Make a folder and its parents. `Path.mkdir` would leave the mode of the parents to the umask."""
     try:
-        folder.mkdir(mode=0o700, exist_ok=True)
+        folder.mkdir(mode=folder_mode(folder), exist_ok=True)
     except FileNotFoundError:
+        if folder.parent == folder:  # a drive that is not there
+            raise
         make_folder(folder.parent)
-        folder.mkdir(mode=0o700, exist_ok=True)
+        folder.mkdir(mode=folder_mode(folder), exist_ok=True)
+
+
+def folder_mode(folder: Path) -> int:
+    """In a profile on Windows, a folder inherits the user's own rights.
+
+    0o700 would give them to its owner, so one that an elevated process has made would shut the user out (gh-157876).
+    """
+    return 0o777 if sys.platform == "win32" and folder.is_relative_to(os.path.expanduser("~")) else 0o700

@@ -49,7 +49,7 @@ def _new_folder(kind: str, debug_dir: str | None) -> Path:
     private_files.make_folder(run)
     for number in range(len(list(run.iterdir())) + 1, MOST_IN_A_RUN + 1):
         with suppress(FileExistsError):  # another thread was first
-            (folder := run / f"{number:02}-{kind}").mkdir(mode=0o700)
+            (folder := run / f"{number:02}-{kind}").mkdir(mode=private_files.folder_mode(run))
             return folder
     raise OSError(f"{run} has {MOST_IN_A_RUN} already")
 
