@@ -159,8 +159,17 @@ def _load(options: _Options) -> _Handle:
     return _Handle("load", "free", os.fsencode(_FOLDER), ctypes.byref(options))
 
 
+def _raised_here(kind: type[Exception]) -> tuple[type[Exception], ...]:
+    """For an `except` clause. It lets pass what a signal handler raises, whose frame is then in the traceback."""
+    traceback = sys.exc_info()[2]
+    return () if traceback and traceback.tb_next else (kind,)
+
+
 def _weights_stamp() -> tuple[int, ...]:
-    found = os.stat(os.path.join(_FOLDER, manifest["weights"]["file"]))
+    try:
+        found = os.stat(os.path.join(_FOLDER, manifest["weights"]["file"]))
+    except _raised_here(OSError):
+        return ()  # loading reports it
     return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
@@ -177,7 +186,7 @@ def _check_weights_early() -> None:
 
 def _were_weights_checked() -> bool:
     """Only the first load skips the check, and only if the file is as it was."""
-    with suppress(IndexError, OSError):
+    with suppress(IndexError):
         return _sound_weights.pop() == _weights_stamp()
     return False
 
@@ -188,7 +197,7 @@ if "numpy" not in sys.modules and manifest["weights"]["bytes"] <= _EARLY_BYTES:
     _early_check.acquire()
     try:
         _thread.start_new_thread(_check_weights_early, ())
-    except RuntimeError:  # the system has no thread to give
+    except _raised_here(RuntimeError):  # the system has no thread to give
         _early_check.release()
 
 import numpy as np  # noqa: E402
