@@ -12,6 +12,12 @@ DIFFUSERS ?= diffusers==0.44.0
 TORCHAO ?= torchao==0.18.0
 ON_A_GPU := @$(BIN)/python -c 'import torch, sys; sys.exit(not torch.cuda.is_available())' \
 	|| { echo 'Skipped: this PyTorch sees no CUDA device.'; exit 0; };
+# Installs these packages of Debian's or Ubuntu's if one is missing. On other systems, install their like yourself.
+APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
+debian = @! command -v apt-get >/dev/null || dpkg -s $(1) >/dev/null 2>&1 \
+	|| { $(APT) update && $(APT) install --no-install-recommends $(1); }
+FOR_ARM := qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+FOR_WINDOWS := wine wine64 gcc-mingw-w64-x86-64-win32
 
 CONTESTANTS ?= eager,firesteel,firesteel-frozen,torch,torch-frozen,onnxruntime,openvino
 RESULTS ?= build/race.json
@@ -25,7 +31,7 @@ LOWBIT ?= build/lowbit
 .PHONY: bench-threads bench-cores test-cpython test-arm test-triton test-torchao test-gpu bench-gpu bench-torchao
 
 help:  ## list the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-21s%s\n", $$1, $$2 }' Makefile
 
 setup: $(VENV)/.setup  ## make the development environment
 
@@ -84,20 +90,24 @@ test-install: setup  ## install from a wheel and from a git URL, and run each ou
 test-matrix:  ## run the tests on each supported Python, with several releases of torch
 	$(PYTHON) tools/matrix.py $(if $(ONLY),--only $(ONLY)) -- $(ARGS)
 
-test-export-arm: setup  ## build C programs with exports for Arm, and run them; needs qemu-user and gcc-aarch64-linux-gnu
+test-export-arm: setup  ## build C programs with exports for Arm, and run them under qemu
+	$(call debian,$(FOR_ARM))
 	command -v qemu-aarch64 && command -v aarch64-linux-gnu-gcc
 	$(PYTEST) tests/exporting/library -m slow -k '[arm' $(ARGS)
 
-test-export-windows: setup  ## the same for Windows; needs Debian's wine, wine64 and gcc-mingw-w64-x86-64-win32
+test-export-windows: setup  ## the same for Windows, under Wine
+	$(call debian,$(FOR_WINDOWS))
 	command -v wine && command -v x86_64-w64-mingw32-gcc
 	$(BIN)/python -m pytest tests/exporting/library -m slow -k '[windows' $(ARGS)
 
-test-windows:  ## run Windows' own Python and torch under Wine; tools/wine.py says what it needs
+test-windows:  ## run Windows' own Python and torch under Wine; needs micromamba
+	$(call debian,$(FOR_WINDOWS))
 	$(PYTHON) tools/wine.py -m pytest $(or $(ARGS),@tests/platform/portable.txt)
 	$(if $(ARGS),,$(PYTHON) tools/wine.py benchmarks/smoke.py --check 1.5)
 	$(if $(ARGS),,$(MAKE) test-export-windows)
 
-test-arm: setup  ## run Arm's Python and torch under qemu; needs micromamba, qemu-user and gcc-aarch64-linux-gnu
+test-arm: setup  ## run Arm's Python and torch under qemu; needs micromamba
+	$(call debian,$(FOR_ARM))
 	$(BIN)/python tools/arm.py $(if $(ONLY),--only $(ONLY)) test $(ARGS)
 	$(if $(ONLY)$(ARGS),,$(MAKE) test-export-arm)
 
