@@ -20,6 +20,8 @@ CACHES = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 HOME = CACHES / "firesteel-wine"
 PYTHON, TORCH = "3.12", "torch==2.13.0"
 MINGW = "x86_64-w64-mingw32-gcc"
+# Only the low byte of a status reaches Unix, and that of a call to a function which Wine lacks is 0.
+FAIL_ON_ANY_STATUS = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]) != 0)"
 
 
 def windows_path(path: str | Path) -> str:
@@ -85,4 +87,4 @@ def prepare() -> Path:
 
 
 if __name__ == "__main__":
-    sys.exit(wine(prepare(), *sys.argv[1:]))
+    sys.exit(wine(prepare(), "-c", FAIL_ON_ANY_STATUS, *sys.argv[1:]))

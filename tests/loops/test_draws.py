@@ -11,7 +11,6 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel.llvm import machine
 from firesteel.runtime.cpu.samplers import Sampler
 from firesteel.runtime.ops import sampling
 from firesteel.targets.cpu.sampling.transforms import AtenBuild
@@ -69,7 +68,7 @@ def test_draws_are_eagers(function, dtype, fills):
             fills.clear()
             assert_eagers(fast, function, x, skipped=skipped)
     assert [calls_in(each) for each in made] == [[]]
-    is_atens = function is shifted and not AtenBuild.current(machine.host().is_x86).has_vector_box_muller
+    is_atens = function is shifted and not AtenBuild.current().has_vector_box_muller
     assert fills or is_atens or not any(sampling._verdicts.values())
 
 

@@ -236,7 +236,9 @@ try:
 except ValueError as error:
     print(str(error).split(": ")[-1])
 """
-    os.utime(shutil.copytree(folder, tmp_path / "lookup") / "weights.safetensors", (0, 0))
+    os.utime(
+        shutil.copytree(folder, tmp_path / "lookup", copy_function=shutil.copyfile) / "weights.safetensors", (0, 0)
+    )
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert not done.stderr
     assert done.stdout.splitlines() == (["1", "0"] if damage == "none" else ["0", "its checksum is wrong"])
@@ -244,7 +246,7 @@ except ValueError as error:
 
 @pytest.mark.linux
 def test_a_library_that_is_cut_short_is_refused(folder, tmp_path):
-    cut = shutil.copytree(folder, tmp_path / "cut")
+    cut = shutil.copytree(folder, tmp_path / "cut", copy_function=shutil.copyfile)
     library = cut / json.loads((cut / "manifest.json").read_text())["library"]
     library.write_bytes(library.read_bytes()[:10_000])
     with pytest.raises(ValueError, match="is damaged"):
