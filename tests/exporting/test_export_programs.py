@@ -73,7 +73,7 @@ PROGRAMS = {
     "one result twice": lambda x: (y := x.sin(), y, y.view(20)),
     "other dtypes": lambda x: (x > 0, x.double(), x.half(), (x * 9).to(torch.int8)),
     "the math library": lambda x: x.atan2(TABLE) + x.abs().log1p() + x.double().sinh(),
-    "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, lambda t: t @ TABLE.T @ TABLE, (x,)),
+    "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, lambda t: F.linear(t, TABLE) @ TABLE, (x,)),
     "while_loop": counted,
     "numbers from data": with_items,
     "complex numbers inside": rotated,

@@ -161,7 +161,8 @@ def test_what_follows_a_strided_convolution_is_assumed_not_to_be_empty(export):
 
     exported = export(model, dynamic(randn(2, 4, 60), 2, max=200))
     assert exported.manifest["sizes"] == [{"name": "x_dim2", "min": 7, "max": 200}]
-    assert exported.manifest["conditions"] == []
+    if torch.__version__ >= "2.12":  # earlier, the shape of a pooled result has a guard, which makes several cases
+        assert exported.manifest["conditions"] == []
     for length in (7, 8, 16, 17, 133, 200):
         exported.check(randn(2, 4, length))
 

@@ -175,7 +175,10 @@ def test_a_child_that_was_stopped_from_outside_says_nothing_of_the_installation(
     self_test.require_native_code()
 
 
-def test_ctrl_c_ends_the_child_and_leaves_no_verdict(children, child_runs, monkeypatch):
+def test_ctrl_c_ends_the_child_and_leaves_no_verdict(children, child_runs, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupted(child, timeout):
         signal.raise_signal(signal.SIGINT)
         raise subprocess.TimeoutExpired("", timeout)
