@@ -19,6 +19,7 @@ from typing import NamedTuple
 from firesteel import cache
 from firesteel.errors import UnsupportedPlatformError, environment_flag
 from firesteel.platform import current_platform
+from firesteel.process.shield import POLL_SECONDS
 from firesteel.support.interrupts import suppress, synchronous
 
 SWITCH = "FIRESTEEL_SELF_TEST"
@@ -27,7 +28,6 @@ PASSED = "All checks have passed."  # the child's last words. Its status is alwa
 PASSED_ON = "FIRESTEEL_CPU", "FIRESTEEL_CACHE_DIR"  # our other variables are for the program, and not for its self-test
 FAILURE_SECONDS = 24 * 3600  # for which one is believed, since the machine may only have been busy or short of memory
 LONGEST_SECONDS = 300
-POLL_SECONDS = 0.05
 
 
 class Verdict(NamedTuple):

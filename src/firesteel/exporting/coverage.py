@@ -133,20 +133,11 @@ def _sizes_to_try(group: Sequence[Dimension], cases: Sequence[Case]) -> list[int
     centres = [case.point[name] + step for case in cases for name in names for step in (-1, 0, 1, 2)]
     centres += [end for case in cases for name in names for end in case.domain.ranges[name]]
     margins = [each.margin for case in cases for each in case.domain.conditions]
-    centres += [
-        n for margin in margins if names & {each.name for each in ix.symbols_of(margin)} for n in _numbers(margin)
-    ]
+    relevant = [margin for margin in margins if names & {each.name for each in ix.symbols_of(margin)}]
+    centres += [abs(coefficient) for margin in relevant for _, coefficient in ix.nested_terms(margin)]
     own = cases[0].point[group[0].name]
     sizes = {low, high, 2 * own, *(centre + step for centre in centres for step in (-1, 0, 1))} - {own}
     return sorted(size for size in sizes if low <= size <= high)
-
-
-def _numbers(index: ix.Index) -> Iterator[int]:
-    for monomial, coefficient in ix.terms_of(index):
-        yield abs(coefficient)
-        for atom in monomial:
-            if isinstance(atom, ix.Operation):
-                yield from (*_numbers(atom.left), *_numbers(atom.right))
 
 
 def _give_up(call: ExampleCall, cases: Sequence[Case], point: Point) -> None:

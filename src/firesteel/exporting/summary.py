@@ -8,6 +8,7 @@ from pathlib import Path
 
 from firesteel.exporting.build import Built
 from firesteel.exporting.coverage import describe
+from firesteel.exporting.library.abi import dtype_name
 from firesteel.exporting.library.processors import instruction_set
 from firesteel.exporting.program import Port
 from firesteel.exporting.verification import Checked
@@ -72,4 +73,4 @@ def details(built: Built, checked: Checked | str) -> Iterator[str]:
 
 
 def _type_of(port: Port) -> str:
-    return f"{str(port.dtype).removeprefix('torch.')}[{', '.join(map(str, port.sizes))}]"
+    return f"{dtype_name(port.dtype)}[{', '.join(map(str, port.sizes))}]"

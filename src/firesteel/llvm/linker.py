@@ -80,6 +80,12 @@ class ObjectFile:
         return self._elf[section.offset : section.offset + section.size]
 
 
+def append(buffer: bytearray, data: bytes | bytearray, alignment: int) -> int:
+    """Give the offset at which `data` has been put."""
+    buffer += bytes(-len(buffer) % alignment) + data
+    return len(buffer) - len(data)
+
+
 def link(files: Mapping[str, ObjectFile], exports: Mapping[str, str], routines: Mapping[str, bytes]) -> Image:
     """Link the sections that `exports` reach. `files` has the object file that defines each function.
 
@@ -90,10 +96,6 @@ def link(files: Mapping[str, ObjectFile], exports: Mapping[str, str], routines: 
     supplied: dict[str, int] = {}
     starts: dict[tuple[ObjectFile, int], int] = {}
 
-    def append(data: bytes, alignment: int) -> int:
-        code.extend(bytes(-len(code) % max(alignment, 1)) + data)
-        return len(code) - len(data)
-
     def place_of(file: ObjectFile, symbol: ElfSymbol) -> int:
         if symbol.name in files:
             file = files[symbol.name]
@@ -102,16 +104,16 @@ def link(files: Mapping[str, ObjectFile], exports: Mapping[str, str], routines: 
             return start_of(file, symbol.section) + symbol.offset
         if symbol.name in routines:
             if symbol.name not in supplied:
-                supplied[symbol.name] = append(routines[symbol.name], 16)
+                supplied[symbol.name] = append(code, routines[symbol.name], 16)
             return supplied[symbol.name]
         if symbol.name not in imports:
-            imports[symbol.name] = append(STUBS[file.machine] + bytes(8), 16) + STUB_BYTES
+            imports[symbol.name] = append(code, STUBS[file.machine] + bytes(8), 16) + STUB_BYTES
         return imports[symbol.name] - STUB_BYTES
 
     def start_of(file: ObjectFile, number: int) -> int:
         if (file, number) not in starts:
             section = file.sections[number]
-            start = starts[file, number] = append(file.contents(section), section.alignment)
+            start = starts[file, number] = append(code, file.contents(section), max(section.alignment, 1))
             for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", file.relocations.get(number, b"")):
                 target, place = place_of(file, file.symbols[symbol]) + addend, start + offset
                 (word,) = struct.unpack_from("<I", code, place)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from torch import float64, int64, uint8
 
@@ -33,18 +33,10 @@ def _value(b: LibraryBuilder, index: ix.Index, symbols: Mapping[str, SSAValue]) 
 def _may_overflow(b: LibraryBuilder, indices: Iterable[ix.Index], symbols: Mapping[str, SSAValue]) -> SSAValue:
     """Bound each term of the expressions and of their operands, in floating point. The innermost to wrap shows."""
     bound = b.value(0.0, float64)
-    for monomial, coefficient in dict.fromkeys(term for index in indices for term in _nested_terms(index)):
+    for monomial, coefficient in dict.fromkeys(term for index in indices for term in ix.nested_terms(index)):
         factors = (abs(_value(b, atom, symbols).to(float64)) for atom in monomial)
         bound += functools.reduce(operator.mul, factors, b.value(float(abs(coefficient)), float64))
     return bound > LARGEST
-
-
-def _nested_terms(index: ix.Index) -> Iterator[tuple[ix.Monomial, int]]:
-    for term in ix.terms_of(index):
-        yield term
-        for atom in term[0]:
-            if isinstance(atom, ix.Operation):
-                yield from (*_nested_terms(atom.left), *_nested_terms(atom.right))
 
 
 def _bytes_of(port: Port) -> ix.Index:

@@ -109,9 +109,9 @@ def replace(builder: GraphBuilder, node: Node, results: Any) -> None:
 
 def _can_stand_for(new: Tensor, old: Tensor) -> bool:
     """A size that guards have fixed at 1, such as `(n - 5) // 2 + 1`, is a plain 1 in some fakes and not in others."""
-    if same_type(new, old) or (new.dtype, new.device, new.ndim) != (old.dtype, old.device, old.ndim):
-        return same_type(new, old)
-    return all(
+    if same_type(new, old):
+        return True
+    return (new.dtype, new.device, new.ndim) == (old.dtype, old.device, old.ndim) and all(
         equal(a, b) or (size_hint(a) == size_hint(b) == 1 and bool(a == b)) for a, b in zip(new.shape, old.shape)
     )
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -153,6 +153,15 @@ def terms_of(index: Index) -> Terms:
     if isinstance(index, int):
         return (((), index),) if index else ()
     return index.terms
+
+
+def nested_terms(index: Index) -> Iterator[tuple[Monomial, int]]:
+    """Yield each term, and those of its operations' operands."""
+    for term in terms_of(index):
+        yield term
+        for atom in term[0]:
+            if isinstance(atom, Operation):
+                yield from (*nested_terms(atom.left), *nested_terms(atom.right))
 
 
 def symbols_of(index: Index) -> frozenset[Symbol]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 from typing import NamedTuple
 
 from firesteel.runtime.cuda.driver import WARP
@@ -44,7 +43,6 @@ def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-@functools.lru_cache(maxsize=4096)
 def choose_config(form: KernelForm, points: int, length: int, in_order: bool, can_split: bool) -> LaunchConfig:
     """`length` is that of the longest serial loop. There are few distinct answers, since each is compiled apart."""
     if in_order:

@@ -1,6 +1,6 @@
 """Loads and launches machine code through CUDA's driver.
 
-Triton's own launcher needs a C compiler, and takes several times as long for each launch.
+Triton's own launcher needs a C compiler, and works out a kernel's specialization anew in each launch.
 """
 
 from __future__ import annotations

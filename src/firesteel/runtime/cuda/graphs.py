@@ -75,7 +75,7 @@ class _Copies:
     """Copies between some of a graph's own tensors and others like them, with one launch for each dtype."""
 
     def __init__(self, own: Mapping[int, torch.Tensor]) -> None:
-        self.own = own
+        self._own = own
         self._irregular = [at for at, each in own.items() if not _is_dense(each)]
         by_dtype = defaultdict(list)
         for at in own.keys() - self._irregular:
@@ -86,7 +86,7 @@ class _Copies:
         for positions, own in self._dense:
             copy_each(own, [inputs[at] for at in positions])
         for at in self._irregular:
-            _copy(self.own[at], inputs[at])
+            _copy(self._own[at], inputs[at])
 
     def clone_into(self, results: list[Any]) -> None:
         for positions, own in self._dense:
@@ -94,7 +94,7 @@ class _Copies:
             for at, clone in zip(positions, clones):
                 results[at] = clone
         for at in self._irregular:
-            results[at] = _copy(_empty_like(self.own[at]), self.own[at])
+            results[at] = _copy(_empty_like(self._own[at]), self._own[at])
 
 
 class _Recording:

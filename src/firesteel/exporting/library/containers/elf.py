@@ -21,9 +21,8 @@ from firesteel.exporting.library.containers.shared_library import (
     Segment,
     SharedLibrary,
     aligned,
-    append,
 )
-from firesteel.llvm.linker import EM_AARCH64, EM_X86_64
+from firesteel.llvm.linker import EM_AARCH64, EM_X86_64, append
 
 LARGEST_PAGE = 64 << 10  # of an Arm kernel
 # All three are parts of glibc, which had threads apart until 2.34. musl takes each name to mean itself.

@@ -13,7 +13,8 @@ import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from firesteel.exporting.library.containers.shared_library import PAGE, WORD, Segment, SharedLibrary, aligned, append
+from firesteel.exporting.library.containers.shared_library import PAGE, WORD, Segment, SharedLibrary, aligned
+from firesteel.llvm.linker import append
 
 DOS_HEADER = struct.pack("<2s58xI", b"MZ", 64)
 FILE_HEADER = struct.Struct("<4sHH12xHH")

@@ -40,7 +40,7 @@ class Code:
         self.stubs: dict[int, str] = {}  # the import that each stands for
 
     def add(self, image: Image) -> Address:
-        start = append(self.data, image.code, PAGE)
+        start = linker.append(self.data, image.code, PAGE)
         self.stubs.update({start + slot - linker.STUB_BYTES: name for name, slot in image.imports.items()})
         return Address(Segment.CODE, start)
 
@@ -56,10 +56,10 @@ class Constants:
         self.pointers: dict[int, Address] = {}
 
     def add_bytes(self, data: bytes) -> Address:
-        return Address(Segment.CONSTANTS, append(self.data, data, 1))
+        return Address(Segment.CONSTANTS, linker.append(self.data, data, 1))
 
     def add_words(self, words: Iterable[int | Address]) -> Address:
-        start = append(self.data, b"", WORD)
+        start = linker.append(self.data, b"", WORD)
         self.put(start, words)
         return Address(Segment.CONSTANTS, start)
 
@@ -122,9 +122,3 @@ ADDRESS_OF = {
 
 def aligned(size: int, alignment: int) -> int:
     return size + -size % alignment
-
-
-def append(buffer: bytearray, data: bytes | bytearray, alignment: int) -> int:
-    """Give the offset at which `data` has been put."""
-    buffer += bytes(-len(buffer) % alignment) + data
-    return len(buffer) - len(data)
