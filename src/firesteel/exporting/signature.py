@@ -16,15 +16,11 @@ from firesteel.exporting.coverage import describe
 from firesteel.exporting.domains import Domain, all_of, any_of, by_name, compare, symbol_of
 from firesteel.exporting.library.abi import MAX_RANK
 from firesteel.exporting.program import Condition, Port, Size, State
-from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
+from firesteel.loops.ir.analysis import buffer_of
 from firesteel.report.journal import Break
 
 MOST_CELLS = 4096
-
-
-def buffer_of(output: ir.Buffer | ir.View) -> ir.Buffer:
-    return output.buffer if isinstance(output, ir.View) else output
 
 
 class Signature:

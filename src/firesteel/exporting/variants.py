@@ -15,7 +15,7 @@ from firesteel.exporting.arguments import ExampleCall, UniqueNames, memory_of
 from firesteel.exporting.cases import Case
 from firesteel.exporting.library.pool import POOL
 from firesteel.exporting.program import BODY, Variant
-from firesteel.exporting.signature import Signature, buffer_of
+from firesteel.exporting.signature import Signature
 from firesteel.llvm import machine as machines
 from firesteel.llvm.machine import Machine
 from firesteel.loops import ir
@@ -124,7 +124,7 @@ def compile_variant(
         places |= {name: Place(WEIGHTS, weights.position(each, case)) for name, each in program.constants.items()}
         copies = []
         for at, path in enumerate(signature.paths):
-            buffer, place = buffer_of(case.outputs[path]), Place(OUTPUTS, at)
+            buffer, place = analysis.buffer_of(case.outputs[path]), Place(OUTPUTS, at)
             if places.setdefault(buffer.name, place) != place:
                 copies.append((buffer, place))
         sizes = {name: signature.in_sizes(size) for name, size in case.sizes.items()}

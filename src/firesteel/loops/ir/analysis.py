@@ -15,6 +15,10 @@ def buffers_in(value: object) -> list[ir.Buffer]:
     return [*leaves(value, ir.Buffer), *(view.buffer for view in leaves(value, ir.View))]
 
 
+def buffer_of(tensor: ir.Buffer | ir.View) -> ir.Buffer:
+    return tensor.buffer if isinstance(tensor, ir.View) else tensor
+
+
 def statements(body: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
     """Yield every statement, with each serial loop followed by its body."""
     for statement in body:

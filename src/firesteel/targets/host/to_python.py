@@ -19,7 +19,7 @@ from firesteel.support.source import SourceWriter, block, function
 from firesteel.support.trees import leaves
 from firesteel.targets import aten, host
 
-# These take the same arguments as their operators, and a few microseconds less. On a GPU that is much of a call.
+# These take the same arguments as their operators, and skip the boxed call. On a GPU, the host's time counts.
 BINDINGS: dict[object, object] = {
     getattr(torch.ops.aten, name).default: getattr(torch, name) for name in ("mm", "addmm", "bmm", "baddbmm")
 }

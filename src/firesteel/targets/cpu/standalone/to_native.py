@@ -12,6 +12,7 @@ from firesteel.llvm.ir_builder import IRBuilder
 from firesteel.llvm.ssa import Condition, PointerValue, SSAValue, Variable
 from firesteel.loops import ir
 from firesteel.loops.ir import index as ix
+from firesteel.loops.ir.analysis import buffer_of
 from firesteel.runtime.cpu import abi
 from firesteel.targets import host
 from firesteel.targets.cpu.indices import emit_index
@@ -24,14 +25,10 @@ ITEM, ASSERT = aten._local_scalar_dense.default, aten._assert_scalar.default
 def is_native(call: ir.Call) -> bool:
     """Whether a call is one of numbers, which native code can make."""
     if call.target is ITEM:
-        return isinstance(call.args[0], ir.Buffer | ir.View) and _buffer_of(call.args[0]).dtype in ir.DTYPES
+        return isinstance(call.args[0], ir.Buffer | ir.View) and buffer_of(call.args[0]).dtype in ir.DTYPES
     types = list(map(scalars.type_of, call.args))
     fits = all(abs(each) < 2**63 for each in call.args if type(each) is int)
     return call.target is ASSERT or (fits and scalars.result_type(call.target, types) is not None)
-
-
-def _buffer_of(tensor: ir.Buffer | ir.View) -> ir.Buffer:
-    return tensor.buffer if isinstance(tensor, ir.View) else tensor
 
 
 def walk(statements: Sequence[host.HostStatement]) -> Iterator[host.HostStatement]:
@@ -142,7 +139,7 @@ class NativePrinter:
         self._numbers[name].value = value
 
     def _element(self, tensor: ir.Buffer | ir.View) -> SSAValue:
-        buffer, offset = _buffer_of(tensor), tensor.offset if isinstance(tensor, ir.View) else 0
+        buffer, offset = buffer_of(tensor), tensor.offset if isinstance(tensor, ir.View) else 0
         return self.b.load(self.b.at(self._value(buffer), buffer.dtype) + self._value(offset))
 
     def _value(self, operand: Any) -> SSAValue:
